@@ -1,0 +1,1 @@
+"""Rewards, advantages, evaluation, the training loop and its metrics."""
