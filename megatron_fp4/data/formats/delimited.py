@@ -1,0 +1,135 @@
+"""CSV and TSV, as spreadsheets and data-frame libraries save them."""
+
+import ast
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+from megatron_fp4.data.formats.text import NumberedRows, read_lines, too_large
+from megatron_fp4.errors import UserError
+
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_LINES = 20
+_NESTED = re.compile(r"""\[?\{\s*["']""")
+_COMMA_NUMBER = re.compile(r"-?\d+,\d+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_QUOTING = 'Put a cell that holds the separator or a quote in quotes, and write each " in it as "".'
+
+Lines = Iterable[tuple[int, str]]
+
+
+def read_delimited(
+    path: Path, max_row_bytes: int, is_header: Callable[[list[str]], bool]
+) -> NumberedRows:
+    """The rows under the first line that `is_header` accepts, which also shows the separator."""
+    lines = read_lines(path, max_row_bytes)
+    head = list(islice(lines, _HEADER_SEARCH_LINES))
+    if not any(line.strip() for _, line in head):
+        return
+    start, delimiter = _find_header(head, is_header)
+    records = _records(chain(head[start:], lines), delimiter, path, max_row_bytes)
+    header_line, header = next(records)
+    names = [name.strip() for name in header]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(
+            f"{path}, line {header_line}: two columns are named {repeated[0]!r}. Rename one."
+        )
+    # Spreadsheets separate by semicolons where the comma is the decimal mark.
+    decimals = _DecimalCommas(path) if delimiter == ";" else None
+    for number, cells in records:
+        if cells == header or not any(map(str.strip, cells)):
+            continue
+        if any(map(str.strip, cells[len(names) :])):
+            raise UserError(
+                f"{path}, line {number}: {len(cells)} cells under {len(names)} columns. {_QUOTING}"
+            )
+        if decimals:
+            cells = [decimals.with_point(cell, number) for cell in cells]
+        columns = zip_longest(names, cells, fillvalue="")
+        yield number, {name: _unpack(cell) for name, cell in columns if name}
+
+
+def _find_header(
+    head: list[tuple[int, str]], is_header: Callable[[list[str]], bool]
+) -> tuple[int, str]:
+    """The header's index in `head` and its separator. Titles and `sep=;` may stand above it."""
+    splits = [
+        (index, delimiter, [name.strip(' "\n') for name in line.split(delimiter)])
+        for index, (_, line) in enumerate(head)
+        if line.strip()
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True)
+    ]
+    # With no known column the first line serves, and the layout's error lists its names.
+    index, delimiter, _ = next((split for split in splits if is_header(split[2])), splits[0])
+    return index, delimiter
+
+
+def _records(
+    lines: Lines, delimiter: str, path: Path, max_row_bytes: int
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each record, which may span lines, with the number of its first line."""
+    first_line = size = 0
+
+    def measured() -> Iterator[str]:
+        nonlocal first_line, size
+        for number, line in chain([header], lines):
+            first_line = first_line or number
+            size += len(line.encode())
+            if size - 1 > max_row_bytes:
+                raise too_large(f"{path}, line {first_line}", max_row_bytes)
+            yield line
+
+    lines = iter(lines)
+    header = next(lines)
+    spaced = f"{delimiter} " in header[1]
+    csv.field_size_limit(max(csv.field_size_limit(), max_row_bytes))
+    try:
+        for cells in csv.reader(
+            measured(), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        ):
+            yield first_line, cells
+            first_line = size = 0
+    except csv.Error as error:
+        raise UserError(f"{path}, line {first_line}: bad quoting ({error}). {_QUOTING}") from None
+
+
+def _unpack(cell: str) -> Any:
+    """Messages and objects reach a cell as JSON or, from pandas, as Python literals."""
+    if _NESTED.match(cell):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                value = parse(cell)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+            if isinstance(value, list | dict):
+                return value
+    return cell
+
+
+class _DecimalCommas:
+    """Reads `0,5` as 0.5, and refuses `2,125` in a file that has such decimals."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._has_decimals = False
+        self._ambiguous: tuple[int, str] | None = None
+
+    def with_point(self, cell: str, line: int) -> str:
+        if not _COMMA_NUMBER.fullmatch(cell):
+            return cell
+        if _THOUSANDS.fullmatch(cell):
+            self._ambiguous = self._ambiguous or (line, cell)
+        else:
+            self._has_decimals = True
+            cell = cell.replace(",", ".")
+        if self._has_decimals and self._ambiguous:
+            line, number = self._ambiguous
+            raise UserError(
+                f"{self._path}, line {line}: the comma in {number} may mark decimals or "
+                f"thousands. Write {number.replace(',', '.')} or {number.replace(',', '')}."
+            )
+        return cell

@@ -1,0 +1,29 @@
+"""A list that stays compressed: millions of rows as Python objects would take gigabytes."""
+
+import pickle
+from collections.abc import Iterable
+from itertools import batched
+
+import pyarrow as pa
+
+_BLOCK_ITEMS = 64
+
+
+class CompressedList[T]:
+    """Read-only. Every read returns a fresh copy, at the cost of unpacking one block."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._codec = pa.Codec("lz4_raw")
+        self._blocks: list[tuple[bytes, int]] = []
+        self._length = 0
+        for block in batched(items, _BLOCK_ITEMS):
+            pickled = pickle.dumps(block)
+            self._blocks.append((self._codec.compress(pickled, asbytes=True), len(pickled)))
+            self._length += len(block)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> T:
+        block, offset = divmod(range(self._length)[index], _BLOCK_ITEMS)
+        return pickle.loads(self._codec.decompress(*self._blocks[block]))[offset]

@@ -1,0 +1,33 @@
+"""Arithmetic tasks that are made in code, so a first run needs no download."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from megatron_fp4.data.formats.text import Row
+
+ALPHABET = "0123456789+="
+
+_HELD_OUT_SUMS = 1_000
+_TRAINING_SUMS = 50_000
+
+
+def _next_digit() -> Iterator[Row]:
+    for digit in range(10):
+        yield {"prompt": f"{digit}=", "answer": str((digit + 1) % 10)}
+
+
+def _sums(start: int, count: int) -> Iterator[Row]:
+    # NumPy keeps RandomState's output the same in every release, unlike Generator's.
+    pairs = np.random.RandomState(0).permutation(1000 * 1000)
+    for pair in pairs[start : start + count].tolist():
+        left, right = divmod(pair, 1000)
+        yield {"prompt": f"{left:03}+{right:03}=", "answer": f"{left + right:04}"}
+
+
+TASKS: dict[str, Callable[[], Iterator[Row]]] = {
+    "next-digit": _next_digit,
+    "add": partial(_sums, _HELD_OUT_SUMS, _TRAINING_SUMS),
+    "add-test": partial(_sums, 0, _HELD_OUT_SUMS),
+}

@@ -1,0 +1,102 @@
+"""Text to token ids and back, chat templates, and the ids that end a response."""
+
+import json
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from megatron_fp4.data.builtin_tokenizers import BUILTIN_TOKENIZERS
+from megatron_fp4.data.values import Message
+from megatron_fp4.errors import UserError
+
+# Some templates print today's date, which would change the prompts of a resumed run.
+TEMPLATE_DATE = datetime(2025, 1, 1)
+
+_GENERATION_CONFIG = "generation_config.json"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+class Tokenizer:
+    """A transformers tokenizer, and its model's generation config, which may add EOS ids."""
+
+    def __init__(self, backend: Any, generation_config: dict[str, Any] | None = None) -> None:
+        self._backend, self._generation_config = backend, generation_config
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        listed = (generation_config or {}).get("eos_token_id")
+        ids = [backend.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in ids if i is not None))
+        # Not all special tokens: some models count <think> among them, and rewards read it.
+        self._silent_ids = {*self.eos_ids, backend.pad_token_id, backend.bos_token_id}
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text` alone, with no special token added."""
+        try:
+            return self._backend.encode(text, add_special_tokens=False, verbose=False)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise UserError(
+                f"the tokenizer has no tokens for some of {text[:80]!r}. "
+                "Set model.tokenizer to one that covers the data, such as bytes."
+            ) from error
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without EOS, BOS, padding and ids beyond the vocabulary."""
+        kept = [id_ for id_ in ids if 0 <= id_ < self.vocab_size and id_ not in self._silent_ids]
+        return self._backend.decode(kept, clean_up_tokenization_spaces=False)
+
+    def render(self, messages: list[Message], template_args: Mapping[str, Any]) -> str:
+        """The text that asks for the next reply. With no template, blank lines join the turns."""
+        if not self._backend.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        defaults = {"add_generation_prompt": True, "strftime_now": TEMPLATE_DATE.strftime}
+        try:
+            return self._backend.apply_chat_template(
+                messages, tokenize=False, **{**defaults, **template_args}
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise UserError(
+                f"the chat template failed ({error}). "
+                "Check the row's roles, data.system_prompt and data.chat_template_args."
+            ) from error
+
+    def save(self, folder: Path) -> None:
+        """Write the tokenizer, its template and, if `folder` has none, the generation config."""
+        self._backend.save_pretrained(folder)
+        target = folder / _GENERATION_CONFIG
+        if self._generation_config and not target.exists():
+            target.write_text(json.dumps(self._generation_config, indent=2) + "\n")
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """A built-in tokenizer, or that of a hub model or a folder."""
+    if name in BUILTIN_TOKENIZERS:
+        return Tokenizer(BUILTIN_TOKENIZERS[name]())
+    fix = "Set model.tokenizer to bytes, digits, a hub name or a folder that holds a tokenizer."
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not any((folder / file).is_file() for file in _VOCABULARY_FILES):
+            raise UserError(f"{folder} has no tokenizer files. {fix}")
+        name = str(folder)
+
+    from transformers import AutoTokenizer
+
+    try:
+        backend = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        generation_config = _load_generation_config(name)
+    except Exception as error:  # A damaged file surfaces as anything from KeyError to Exception.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot load the tokenizer {name} ({cause}). {fix}") from error
+    # From a config.json alone, AutoTokenizer builds one that has only special tokens.
+    if set(backend.get_vocab()) <= set(backend.all_special_tokens):
+        raise UserError(f"{name} has no tokenizer files. {fix}")
+    return Tokenizer(backend, generation_config)
+
+
+def _load_generation_config(name: str) -> dict[str, Any] | None:
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, _GENERATION_CONFIG)
+    except OSError:
+        return None
+    return json.loads(Path(path).read_bytes()) if path else None
