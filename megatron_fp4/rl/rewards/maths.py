@@ -1,0 +1,49 @@
+"""The `math` reward: is the response's final answer mathematically equal to the gold one?"""
+
+import logging
+import re
+from functools import lru_cache
+from typing import Any
+
+from math_verify import LatexExtractionConfig, parse, verify
+
+from megatron_fp4.rl.rewards.exact import gold_answers
+from megatron_fp4.rl.rewards.final_answer import final_answer
+
+# The grader's time limit replaces math-verify's, which warns when it is off. Its own cannot
+# interrupt a long integer operation, and would pass a timeout off as a wrong answer.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+# LaTeX goes through a grammar. The extractor for plain expressions would hand text to `eval`.
+_LATEX_ONLY = [LatexExtractionConfig(boxed_match_priority=0)]
+
+# Spellings that the grammar misreads: it takes "1 000" and "3 5" for sums, and 1e-3 for e - 3.
+_RESPELLINGS = [
+    (re.compile(r"(?<=\d) (?=\d{3}\b)"), ""),
+    (re.compile(r"^(-?[\d.]+) (?=[\d. ]+$)"), r"\1, "),
+    (re.compile(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$"), r"\1 \\times 10^{\2\3}"),
+]
+
+
+def compute_score(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]
+) -> bool:
+    golds = gold_answers(ground_truth)
+    answer = final_answer(solution_str)
+    if not answer:
+        return False
+    return any(verify(_parse_gold(gold), _parse(answer), timeout_seconds=None) for gold in golds)
+
+
+def _parse_gold(gold: str) -> list[Any]:
+    """A gold answer is bare LaTeX, or a worked solution that boxes its result."""
+    return _parse(final_answer(gold) or gold if "\\boxed" in gold else gold.strip("$"))
+
+
+@lru_cache(maxsize=4096)
+def _parse(latex: str) -> list[Any]:
+    latex = " ".join(latex.split())
+    for pattern, replacement in _RESPELLINGS:
+        latex = pattern.sub(replacement, latex)
+    boxed = "\\boxed{" + latex + "}"
+    return parse(boxed, _LATEX_ONLY, extraction_mode="first_match", parsing_timeout=None)
