@@ -56,7 +56,7 @@ def as_message(message: Any) -> Message:
     text = as_text(content)
     if text is None and message["role"] == "user":
         raise RowError('a user message has no "content". Fill it in, or remove the row.')
-    if len(message) == 2 and text is content is not None:
+    if len(message) == 2 and text is not None and text is message["content"]:
         return message
     # Parquet gives every message the fields of all, and templates test whether a field exists.
     fields = {key: value for key, value in message.items() if value is not None}

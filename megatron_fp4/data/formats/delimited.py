@@ -15,8 +15,9 @@ from megatron_fp4.errors import UserError
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
 _NESTED = re.compile(r"""\[?\{\s*["']""")
-_COMMA_NUMBER = re.compile(r"-?\d+,\d+")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([^\S\n]\d{3})+|\d{1,3}(\.\d{3})+),\d+")
+_SPACED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([^\S\n]\d{3})+")
+_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}(,\d{3}|(\.\d{3})+)")
 _QUOTING = 'Put a cell that holds the separator or a quote in quotes, and write each " in it as "".'
 
 Lines = Iterable[tuple[int, str]]
@@ -111,7 +112,7 @@ def _unpack(cell: str) -> Any:
 
 
 class _DecimalCommas:
-    """Reads `0,5` as 0.5, and refuses `2,125` in a file that has such decimals."""
+    """Reads `0,5` as 0.5, and refuses `2,125` and `2.125` in a file that has such decimals."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -119,17 +120,15 @@ class _DecimalCommas:
         self._ambiguous: tuple[int, str] | None = None
 
     def with_point(self, cell: str, line: int) -> str:
-        if not _COMMA_NUMBER.fullmatch(cell):
-            return cell
-        if _THOUSANDS.fullmatch(cell):
+        if _AMBIGUOUS.fullmatch(cell):
             self._ambiguous = self._ambiguous or (line, cell)
-        else:
-            self._has_decimals = True
-            cell = cell.replace(",", ".")
+        elif _DECIMAL_COMMA.fullmatch(cell) or _SPACED_THOUSANDS.fullmatch(cell):
+            self._has_decimals |= "," in cell
+            cell = re.sub(r"[.\s]", "", cell).replace(",", ".")
         if self._has_decimals and self._ambiguous:
             line, number = self._ambiguous
             raise UserError(
-                f"{self._path}, line {line}: the comma in {number} may mark decimals or "
-                f"thousands. Write {number.replace(',', '.')} or {number.replace(',', '')}."
+                f"{self._path}, line {line}: the file has decimal commas, so {number} may hold "
+                "decimals or thousands. Write every number with a decimal point and no grouping."
             )
         return cell

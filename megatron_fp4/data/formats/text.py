@@ -54,9 +54,11 @@ def check_text(text: str, path: Path, line: int, max_row_bytes: int) -> None:
     try:
         size = len(text) if text.isascii() else len(text.encode())
     except UnicodeEncodeError:
-        size = None
-    if size is None or "\0" in text:
-        raise UserError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.")
+        raise UserError(
+            f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise UserError(f"{path}, line {line}: the text holds a NUL. Save the file as plain UTF-8.")
     if size - text.endswith("\n") > max_row_bytes:
         raise too_large(f"{path}, line {line}", max_row_bytes)
 

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+
+from megatron_fp4.config import DataConfig
+from megatron_fp4.data import PromptSet, load_tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
+    "[{{ m.role }}{% if 'name' in m %} {{ m.name }}{% endif %}]{{ m.content }}"
+    "{% endfor %}"
+    "{% if dated %}{{ strftime_now('%Y-%m-%d') }}{% endif %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+    "{% if enable_thinking %}<think>{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer():
+    return load_tokenizer("bytes")
+
+
+@pytest.fixture(scope="session")
+def chat_tokenizer(byte_tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    byte_tokenizer.save(folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return load_tokenizer(str(folder))
+
+
+@pytest.fixture(scope="session")
+def open_set(byte_tokenizer):
+    def open_set(*sources, tokenizer=byte_tokenizer, need_answers=True, **settings):
+        names, config = [str(source) for source in sources], DataConfig(**settings)
+        return PromptSet(names, config, tokenizer, need_answers=need_answers)
+
+    return open_set
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def jsonl(*rows, name="rows.jsonl"):
+        path = tmp_path / name
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    return jsonl

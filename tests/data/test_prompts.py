@@ -1,0 +1,153 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from megatron_fp4.data import Prompt, load_tokenizer
+from megatron_fp4.errors import UserError
+
+ASK = {"role": "user", "content": "2+3?"}
+
+
+def test_gsm8k_rows_give_the_result_to_the_reward_and_the_solution_to_sft(jsonl, open_set):
+    path = jsonl({"question": "Hi", "answer": "2+3=5\n#### 5", "level": 2})
+    assert open_set(path)[0] == Prompt(
+        0, [72, 105], "Hi", "5", "2+3=5\n#### 5", "rows", {"level": 2}
+    )
+
+
+def test_verl_parquet_needs_no_settings(tmp_path, open_set, chat_tokenizer):
+    row = {
+        "data_source": "math_dapo",
+        "prompt": [{"role": "system", "content": "Be brief.", "name": "x"}, ASK],
+        "reward_model": {"ground_truth": "5", "style": "rule"},
+        "extra_info": {"index": 7},
+    }
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "dapo.parquet")
+    prompt = open_set(tmp_path / "dapo.parquet", tokenizer=chat_tokenizer, system_prompt="No")[0]
+    assert prompt.text == "[system x]Be brief.[user]2+3?[assistant]"
+    assert (prompt.answer, prompt.data_source, prompt.extra_info) == (
+        "5",
+        "math_dapo",
+        {"index": 7},
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"prompt": [ASK], "label": "5"}, "5"),
+        ({"prompt": "2+3?", "label": 0}, "0"),
+        ({"prompt": "2+3?", "label": 1e-7}, "0.0000001"),
+        ({"prompt": "2+3?", "label": {"tests": [1]}}, {"tests": [1]}),
+        ({"prompt": "2+3?", "label": "#### Title\nbody"}, "#### Title\nbody"),
+        ({"prompt": "2+3?", "reward_model.ground_truth": "5"}, "5"),
+        ({"problem": "2+3?", "solution": "So 5.", "answer": "5"}, "5"),
+        ({"messages": [ASK, {"role": "assistant", "content": "5"}]}, "5"),
+        ({"prompt": [ASK | {"content": [{"type": "text", "text": "2+3?"}]}], "label": 5}, "5"),
+    ],
+)
+def test_common_layouts_are_recognised(row, answer, jsonl, open_set, chat_tokenizer):
+    prompt = open_set(jsonl(row), tokenizer=chat_tokenizer)[0]
+    assert (prompt.text, prompt.answer) == ("[user]2+3?[assistant]", answer)
+
+
+def test_dotted_keys_override_the_usual_ones(jsonl, open_set):
+    path = jsonl({"prompt": "no", "answer": "no", "x": {"q": "Q", "golds": ["A"], "why": "R"}})
+    prompt = open_set(path, prompt_key="x.q", answer_key="x.golds.0", response_key="x.why")[0]
+    assert (prompt.text, prompt.answer, prompt.response) == ("Q", "A", "R")
+
+
+def test_token_ids_bypass_the_template_and_may_mix_with_text(jsonl, open_set, chat_tokenizer):
+    path = jsonl({"prompt_ids": [72, 256, 105]}, {"prompt": "a"})
+    ids, text = open_set(path, tokenizer=chat_tokenizer, need_answers=False)
+    assert (ids.ids, ids.text, ids.answer) == ([72, 256, 105], "Hi", None)
+    assert text.text == "[user]a[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"text": "a", "answer": 1}, r"no prompt among the keys \['text', 'answer'\].*prompt_key"),
+        ({"prompt": " ", "answer": 1}, "no prompt in 'prompt'"),
+        ({"prompt": [], "answer": 1}, "no prompt in 'prompt'"),
+        ({"prompt": "a"}, "no gold answer among.*answer_key"),
+        ({"prompt": "a", "answer": None, "solution": "b"}, "no gold answer in 'answer'"),
+        ({"prompt": "a", "answer": float("nan")}, "no gold answer"),
+        ({"prompt": ["a"], "answer": 1}, "write each message as"),
+        ({"prompt": [ASK | {"content": [{"type": "image"}]}], "answer": 1}, "Only text"),
+        ({"prompt_ids": [], "answer": 1}, "one or more integers"),
+        ({"prompt_ids": [1.5], "answer": 1}, "one or more integers"),
+        ({"prompt_ids": [1, 257], "answer": 1}, "holds 257"),
+    ],
+)
+def test_a_bad_row_is_named_when_the_set_opens(row, cause, jsonl, open_set):
+    with pytest.raises(UserError, match=rf"rows\.jsonl, line 2: .*{cause}"):
+        open_set(jsonl({"prompt": "a", "answer": 1}, row))
+
+
+def test_system_prompt_and_template_arguments_apply(jsonl, open_set, chat_tokenizer):
+    prompts = open_set(
+        jsonl({"prompt": "a", "answer": 1}),
+        tokenizer=chat_tokenizer,
+        system_prompt="S",
+        chat_template_args={"enable_thinking": True, "dated": True},
+    )
+    assert prompts[0].text == "[system]S[user]a2025-01-01[assistant]<think>"
+    assert bytes(prompts[0].ids).decode() == prompts[0].text
+
+
+def test_only_the_rows_in_use_are_rendered(jsonl, open_set, chat_tokenizer):
+    path = jsonl({"prompt": "a", "label": 1}, {"prompt": [ASK | {"role": "robot"}], "label": 1})
+    prompts = open_set(path, tokenizer=chat_tokenizer)
+    assert prompts[0].answer == "1"
+    with pytest.raises(UserError, match=r"line 2: the chat template failed \(no robots\)"):
+        prompts[1]
+
+
+def test_files_and_globs_join_in_order(jsonl, open_set, tmp_path):
+    for name in ["b-2", "b-1", "a[1]"]:
+        jsonl({"prompt": name, "answer": 1}, name=f"{name}.jsonl")
+    prompts = open_set(tmp_path / "b-*.jsonl", tmp_path / "a[1].jsonl")
+    assert [(p.index, p.text) for p in prompts] == [(0, "b-1"), (1, "b-2"), (2, "a[1]")]
+    assert prompts.name == "b-a-1"
+
+
+def test_a_source_that_is_not_there_is_refused(open_set, tmp_path):
+    for source, cause in [
+        (tmp_path / "*.csv", "No data file matches"),
+        (tmp_path, "is a folder"),
+        ("task:sudoku", "task:next-digit"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            open_set(source)
+
+
+def test_summary_counts_duplicates_and_prompts_overlong_after_templating(
+    jsonl, open_set, chat_tokenizer
+):
+    rows = [{"prompt": text, "answer": "42"} for text in ["a", "bbb", "cccc"]] * 100
+    summary = open_set(jsonl(*rows), tokenizer=chat_tokenizer, max_prompt_tokens=20).summary()
+    assert summary.describe() == (
+        "rows: 300 rows, 297 duplicates, 100 overlong (over 20 tokens)\n"
+        "First prompt:\n  [user]a[assistant]\nGold answer: 42"
+    )
+
+
+def test_summary_of_a_large_set_says_that_it_sampled(jsonl, open_set):
+    rows = [{"prompt": str(number), "answer": 1} for number in range(5000, 15000)]
+    summary = open_set(jsonl(*rows), max_prompt_tokens=4).summary()
+    assert summary.overlong == pytest.approx(5000, abs=300)
+    assert "from a sample of 2,000" in summary.describe()
+
+
+def test_next_digit_wraps_round_and_ignores_the_keys_meant_for_files(open_set):
+    prompts = open_set("task:next-digit", tokenizer=load_tokenizer("digits"), prompt_key="q")
+    assert "".join(p.text + p.answer for p in prompts) == "0=11=22=33=44=55=66=77=88=99=0"
+
+
+def test_held_out_sums_are_right_and_absent_from_training(open_set):
+    held_out = open_set("task:add-test", tokenizer=load_tokenizer("digits"))
+    assert len(held_out) == 1000
+    assert all(int(p.text[:3]) + int(p.text[4:7]) == int(p.answer) for p in held_out)
+    both = open_set("task:add", "task:add-test").summary()
+    assert (both.rows, both.duplicates) == (51_000, 0)

@@ -1,0 +1,47 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron_fp4.config import DataConfig
+from megatron_fp4.data import PromptStream
+from megatron_fp4.errors import UserError
+
+
+def indices(stream, count):
+    return [prompt.index for prompt in stream.take(count)]
+
+
+def test_each_epoch_and_each_seed_visits_every_row_in_its_own_order(open_set):
+    prompts = open_set("task:next-digit")
+    stream = PromptStream(prompts, DataConfig(), seed=0)
+    orders = [indices(stream, 10), indices(stream, 10)]
+    orders.append(indices(PromptStream(prompts, DataConfig(), seed=1), 10))
+    assert all(sorted(order) == list(range(10)) for order in orders)
+    assert len(set(map(tuple, orders))) == 3
+    assert stream.epoch == 2.0
+
+
+def test_overlong_prompts_are_dropped_and_counted(jsonl, open_set, chat_tokenizer):
+    rows = [{"prompt": text, "answer": 1} for text in ["aaa", "bbbb", "c"]]
+    prompts = open_set(jsonl(*rows), tokenizer=chat_tokenizer)
+    stream = PromptStream(prompts, DataConfig(max_prompt_tokens=20, shuffle=False), seed=0)
+    assert indices(stream, 4) == [0, 2, 0, 2]
+    assert (stream.dropped, stream.position) == (2, 6)
+
+
+def test_a_limit_that_drops_every_row_is_an_error(open_set):
+    stream = PromptStream(open_set("task:next-digit"), DataConfig(max_prompt_tokens=1), 0, 7)
+    with pytest.raises(UserError, match=r"Every prompt.*shortest has 2.*data\.max_prompt_tokens"):
+        stream.take(1)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
+@given(st.lists(st.booleans(), max_size=8), st.integers(0, 2**70), st.integers(0, 20))
+def test_a_stream_resumes_from_its_position_alone(tmp_path_factory, open_set, overlong, seed, cut):
+    path = tmp_path_factory.getbasetemp() / "stream.csv"
+    path.write_text("prompt,answer\na,1\n" + "".join(f"{'b' * (1 + x)},1\n" for x in overlong))
+    prompts, config = open_set(path), DataConfig(max_prompt_tokens=1)
+    first = PromptStream(prompts, config, seed)
+    before = indices(first, cut)
+    after = indices(PromptStream(prompts, config, seed, first.position), 20 - cut)
+    assert before + after == indices(PromptStream(prompts, config, seed), 20)
