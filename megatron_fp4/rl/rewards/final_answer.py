@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+PLAIN_NUMERALS = str.maketrans("−０１２３４５６７８９", "-0123456789")
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _STATEMENT = re.compile(
@@ -33,7 +35,7 @@ _WORD = re.compile(r"(?<![\\\w{])(?!sqrt|sin\b|cos\b|tan\b|log\b)(?:[^\W\d_]{3,}
 
 def final_answer(response: str) -> str | None:
     """The last boxed or stated answer outside the thinking or, failing that, the last quantity."""
-    text = response.rpartition("</think>")[2].replace("\u2212", "-")
+    text = response.rpartition("</think>")[2].translate(PLAIN_NUMERALS)
     if "<think>" in text:
         return None
     if marked := [*_boxed(text), *_stated(text)]:

@@ -8,11 +8,14 @@ from typing import Any
 from math_verify import LatexExtractionConfig, parse, verify
 
 from megatron_fp4.rl.rewards.exact import gold_answers
-from megatron_fp4.rl.rewards.final_answer import final_answer
+from megatron_fp4.rl.rewards.final_answer import PLAIN_NUMERALS, final_answer
 
 # The grader's time limit replaces math-verify's, which warns when it is off. Its own cannot
 # interrupt a long integer operation, and would pass a timeout off as a wrong answer.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+# A model that repeats itself to the length limit is wrong, and not worth seconds of parsing.
+_LONGEST_ANSWER = 300
 
 # LaTeX goes through a grammar. The extractor for plain expressions would hand text to `eval`.
 _LATEX_ONLY = [LatexExtractionConfig(boxed_match_priority=0)]
@@ -30,19 +33,20 @@ def compute_score(
 ) -> bool:
     golds = gold_answers(ground_truth)
     answer = final_answer(solution_str)
-    if not answer:
+    if not answer or len(answer) > max(_LONGEST_ANSWER, *(2 * len(gold) for gold in golds)):
         return False
     return any(verify(_parse_gold(gold), _parse(answer), timeout_seconds=None) for gold in golds)
 
 
 def _parse_gold(gold: str) -> list[Any]:
     """A gold answer is bare LaTeX, or a worked solution that boxes its result."""
-    return _parse(final_answer(gold) or gold if "\\boxed" in gold else gold.strip("$"))
+    result = final_answer(gold) if "\\boxed" in gold else None
+    return _parse(result or gold.strip("$"))
 
 
 @lru_cache(maxsize=4096)
 def _parse(latex: str) -> list[Any]:
-    latex = " ".join(latex.split())
+    latex = " ".join(latex.translate(PLAIN_NUMERALS).split())
     for pattern, replacement in _RESPELLINGS:
         latex = pattern.sub(replacement, latex)
     boxed = "\\boxed{" + latex + "}"
