@@ -1,0 +1,11 @@
+"""Causal grouped-query attention, over packed sequences or a paged KV cache, with the same bits.
+
+Queries, keys and values travel as one tensor, [tokens, KV heads, queries + 2, D] BF16: each KV
+head's queries, then its key, then its value.
+"""
+
+from .cache import PagedCache, append_to_cache
+from .launch import packed_attention, paged_attention
+from .sequences import Sequences
+
+__all__ = ["PagedCache", "Sequences", "append_to_cache", "packed_attention", "paged_attention"]

@@ -1,0 +1,134 @@
+"""Attention's backward over packed sequences: one pass for queries, one for keys and values.
+
+Neither uses atomics, so gradients repeat bit for bit.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+
+from .. import tiles as tuning
+from .sequences import Sequences
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+def attention_backward(
+    grad: Tensor, qkv: Tensor, out: Tensor, log_totals: Tensor, sequences: Sequences, scale: float
+) -> Tensor:
+    tokens, kv_heads, slots, head_dim = qkv.shape
+    queries = slots - 2
+    qkv_grad, deltas = torch.empty_like(qkv), torch.empty_like(log_totals)
+    shape = (tokens, scale, kv_heads, queries, head_dim)
+
+    tile = tuning.ATTENTION_QUERY_GRADIENT
+    work = sequences.work(queries, tile.rows)
+    _query_kernel[(len(work) * kv_heads,)](
+        qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]), out, grad,
+        log_totals, deltas, qkv_grad, work, sequences.starts, *shape, tile.rows, tile.columns,
+        **tile.launch,
+    )  # fmt: skip
+
+    # Few KV heads make too few programs to balance, so several share each head's queries.
+    shares = math.gcd(queries, max(8 // kv_heads, 1))
+    partials = qkv.new_empty(tokens, kv_heads, shares, 2, head_dim)
+    tile = tuning.ATTENTION_KEY_GRADIENT
+    work = sequences.work(1, tile.rows, of_keys=True)
+    _key_kernel[(len(work) * kv_heads * shares,)](
+        qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]),
+        create_ragged_descriptor(grad.flatten(1), [tile.columns, head_dim]),
+        log_totals, deltas, partials, work, sequences.starts, *shape, shares,
+        tile.rows, tile.columns, **tile.launch,
+    )  # fmt: skip
+    torch.sum(partials, 2, out=qkv_grad[:, :, queries:])
+    return qkv_grad
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _query_kernel(
+    qkv: tl.tensor, memory: tl.tensor, out: tl.tensor, grad: tl.tensor, log_totals: tl.tensor,
+    deltas: tl.tensor, qkv_grad: tl.tensor, work: tl.tensor, starts: tl.tensor, tokens: tl.int32,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, D: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    job, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    sequence, tile = tl.load(work + 2 * job), tl.load(work + 2 * job + 1)
+    start = tl.load(starts + sequence)
+    length = tl.load(starts + sequence + 1) - start
+
+    row, d = tile * BM + tl.arange(0, BM), tl.arange(0, D)[None, :]
+    real, position, query = row < length * QUERIES, row // QUERIES, row % QUERIES
+    group = (start + position).to(tl.int64) * KV_HEADS + head
+    q_at = (group * (QUERIES + 2) + query)[:, None] * D + d
+    out_at = (group * QUERIES + query)[:, None] * D + d
+    row_at = (head * QUERIES + query) * tokens + start + position
+    q = tl.load(qkv + q_at, real[:, None], 0.0)
+    incoming = tl.load(grad + out_at, real[:, None], 0.0)
+    delta = tl.sum(tl.load(out + out_at, real[:, None], 0.0).to(tl.float32) * incoming, 1)
+    tl.store(deltas + row_at, delta, real)
+    log_total = tl.load(log_totals + row_at, real, 0.0)
+
+    total = tl.zeros((BM, D), tl.float32)
+    column = (head * (QUERIES + 2) + QUERIES) * D
+    diagonal = (tile * BM // QUERIES + 1) // BN * BN
+    end = tl.minimum((tile * BM + BM - 1) // QUERIES + 1, length)
+    for masked in tl.static_range(2):
+        for first in range(diagonal if masked else 0, end if masked else diagonal, BN):
+            k = load_ragged(memory, start, length, [first, column])
+            v = load_ragged(memory, start, length, [first, column + D])
+            scores, weight_grad = tl.dot(q, k.T), tl.dot(incoming, v.T)
+            weights = tl.exp2(scores * (SCALE * _LOG2_E) - log_total[:, None])
+            if masked:
+                visible = first + tl.arange(0, BN)[None, :] <= position[:, None]
+                weights = tl.where(visible, weights, 0.0)
+            total = tl.dot((weights * (weight_grad - delta[:, None])).to(tl.bfloat16), k, total)
+    tl.store(qkv_grad + q_at, total * SCALE, real[:, None])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _key_kernel(
+    qkv: tl.tensor, memory: tl.tensor, grad: tl.tensor, log_totals: tl.tensor, deltas: tl.tensor,
+    partials: tl.tensor, work: tl.tensor, starts: tl.tensor, tokens: tl.int32,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, D: tl.constexpr,
+    SHARES: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
+) -> None:  # fmt: skip
+    OWN: tl.constexpr = QUERIES // SHARES
+    job, share = tl.program_id(0) // (KV_HEADS * SHARES), tl.program_id(0) % SHARES
+    head = tl.program_id(0) // SHARES % KV_HEADS
+    sequence, tile = tl.load(work + 2 * job), tl.load(work + 2 * job + 1)
+    start = tl.load(starts + sequence)
+    length = tl.load(starts + sequence + 1) - start
+
+    position, d = tile * BN + tl.arange(0, BN), tl.arange(0, D)[None, :]
+    real = (position < length)[:, None]
+    group = ((start + position).to(tl.int64) * KV_HEADS + head)[:, None]
+    k = tl.load(qkv + (group * (QUERIES + 2) + QUERIES) * D + d, real, 0.0)
+    v = tl.load(qkv + (group * (QUERIES + 2) + QUERIES + 1) * D + d, real, 0.0)
+
+    k_total, v_total = tl.zeros((BN, D), tl.float32), tl.zeros((BN, D), tl.float32)
+    # A step is one query head's block of tokens. Those past the sequence load as zeros.
+    begin, end = tile * BN // BM * OWN, tl.cdiv(length, BM) * OWN
+    diagonal = tl.minimum(tl.cdiv(tile * BN + BN, BM) * OWN, end)
+    for masked in tl.static_range(2):
+        for step in range(begin if masked else diagonal, diagonal if masked else end):
+            first, query = step // OWN * BM, share * OWN + step % OWN
+            q = load_ragged(memory, start, length, [first, (head * (QUERIES + 2) + query) * D])
+            incoming = load_ragged(grad, start, length, [first, (head * QUERIES + query) * D])
+            m = first + tl.arange(0, BM)
+            row_at = (head * QUERIES + query) * tokens + start + m
+            log_total = tl.load(log_totals + row_at, m < length, 0.0)
+            delta = tl.load(deltas + row_at, m < length, 0.0)
+            scores, weight_grad = tl.dot(k, q.T), tl.dot(v, incoming.T)
+            weights = tl.exp2(scores * (SCALE * _LOG2_E) - log_total[None, :])
+            if masked:
+                weights = tl.where(position[:, None] <= m[None, :], weights, 0.0)
+            v_total = tl.dot(weights.to(tl.bfloat16), incoming, v_total)
+            score_grad = weights * (weight_grad - delta[None, :])
+            k_total = tl.dot(score_grad.to(tl.bfloat16), q, k_total)
+    target = partials + (group * SHARES + share) * (2 * D) + d
+    tl.store(target, k_total * SCALE, real)
+    tl.store(target + D, v_total, real)

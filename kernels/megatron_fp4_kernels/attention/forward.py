@@ -1,0 +1,133 @@
+"""The one attention kernel behind training, prefill and decode.
+
+A row folds its keys in blocks at fixed absolute positions, ascending, and one warp sums the whole
+row. Blocks that lie wholly in its future leave it unchanged. So its bits do not depend on the
+rows beside it, nor on where its keys are stored.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+
+from .. import tiles as tuning
+from .cache import PagedCache, cache_pointer
+from .sequences import Sequences
+
+
+def attention_forward(
+    qkv: Tensor,
+    sequences: Sequences,
+    scale: float,
+    cache: PagedCache | None,
+    log_totals: Tensor | None,
+) -> Tensor:
+    """`log_totals` [query heads, tokens] FP32 receives each row's base-2 log-sum-exp."""
+    tokens, kv_heads, slots, head_dim = qkv.shape
+    queries = slots - 2
+    out = qkv.new_empty(tokens, kv_heads, queries, head_dim)
+    if sequences.lengths is None:
+        tile, work, jobs = tuning.ATTENTION_DECODE, None, len(sequences.contexts)
+        assert queries <= tile.rows
+    else:
+        tile = tuning.ATTENTION_PREFILL
+        work = sequences.work(queries, tile.rows)
+        jobs = len(work)
+    if cache is None:
+        memory = create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim])
+        pages, most_pages, page_size = None, 0, 0
+    else:
+        memory, pages = cache.addresses, cache.pages
+        most_pages, page_size = pages.stride(0), cache.keys.shape[1]
+        assert page_size % tile.columns == 0
+    _kernel[(jobs * kv_heads,)](
+        qkv, memory, pages, work, sequences.starts, sequences.contexts, out, log_totals,
+        tokens, most_pages, scale * math.log2(math.e), kv_heads, queries, head_dim, page_size,
+        tile.rows, tile.columns, **tile.launch, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _fold_blocks(
+    q: tl.tensor, total: tl.tensor, top: tl.tensor, mass: tl.tensor, position: tl.tensor,
+    memory: tl.tensor, pages: tl.tensor, start: tl.tensor, context: tl.tensor, head: tl.tensor,
+    begin: tl.tensor, end: tl.tensor, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
+    QUERIES: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BN: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    n = tl.arange(0, BN)
+    if pages is not None:
+        within = (n[:, None] * KV_HEADS + head) * D + tl.arange(0, D)[None, :]
+        keys, values = cache_pointer(memory), cache_pointer(memory + 1)
+    for first in range(begin, end, BN):
+        if pages is None:
+            column = (head * (QUERIES + 2) + QUERIES) * D
+            k = load_ragged(memory, start, context, [first, column])
+            v = load_ragged(memory, start, context, [first, column + D])
+        else:
+            row = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
+            written = (first + n < context)[:, None]
+            k = tl.load(keys + row * (KV_HEADS * D) + within, written, 0.0)
+            v = tl.load(values + row * (KV_HEADS * D) + within, written, 0.0)
+        scores = tl.dot(q, k.T)
+        if MASKED:
+            scores = tl.where(first + n[None, :] <= position[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+        terms = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None]))
+        decay = tl.exp2(top - new_top)
+        total = tl.dot(terms.to(tl.bfloat16), v, total * decay[:, None])
+        top, mass = new_top, tl.fma(mass, decay, tl.sum(terms, 1))
+    return total, top, mass
+
+
+@triton.jit(do_not_specialize=["tokens", "most_pages"])
+def _kernel(
+    qkv: tl.tensor, memory: tl.tensor, pages: tl.tensor, work: tl.tensor,
+    starts: tl.tensor, contexts: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
+    tokens: tl.int32, most_pages: tl.int32, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
+    QUERIES: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program's rows are (token, query) pairs of one KV head, so they share each key block."""
+    job, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    if work is None:
+        sequence, tile = job, 0
+    else:
+        sequence, tile = tl.load(work + 2 * job), tl.load(work + 2 * job + 1)
+    start, context = tl.load(starts + sequence), tl.load(contexts + sequence)
+    length = tl.load(starts + sequence + 1) - start
+    if length == 0:
+        return
+    if pages is not None:
+        pages += sequence * most_pages
+
+    row, d = tile * BM + tl.arange(0, BM), tl.arange(0, D)[None, :]
+    real, query = row < length * QUERIES, row % QUERIES
+    token = (start + row // QUERIES).to(tl.int64)
+    source = qkv + ((token * KV_HEADS + head) * (QUERIES + 2) + query)[:, None] * D + d
+    q = tl.load(source, real[:, None], 0.0)
+    cached = context - length
+    position = cached + row // QUERIES
+    end = tl.minimum(cached + (tile * BM + BM - 1) // QUERIES + 1, context)
+
+    total = tl.zeros((BM, D), tl.float32)
+    top, mass = tl.full((BM,), -float("inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    # Decode waits on memory, so it masks every block rather than restart its pipeline.
+    diagonal = 0
+    if work is not None:
+        diagonal = (cached + tile * BM // QUERIES + 1) // BN * BN
+        total, top, mass = _fold_blocks(
+            q, total, top, mass, position, memory, pages, start, context, head, 0, diagonal,
+            SCALE, KV_HEADS, QUERIES, D, PAGE, BN, False,
+        )  # fmt: skip
+    total, top, mass = _fold_blocks(
+        q, total, top, mass, position, memory, pages, start, context, head, diagonal, end,
+        SCALE, KV_HEADS, QUERIES, D, PAGE, BN, True,
+    )  # fmt: skip
+
+    target = out + ((token * KV_HEADS + head) * QUERIES + query)[:, None] * D + d
+    tl.store(target, total * (1.0 / mass)[:, None], real[:, None])
+    if log_totals is not None:
+        tl.store(log_totals + (head * QUERIES + query) * tokens + token, top + tl.log2(mass), real)

@@ -1,0 +1,46 @@
+"""Attention's entry points. Both return [tokens, KV heads, queries, D] BF16."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backend import uses_reference
+from .backward import attention_backward
+from .cache import PagedCache
+from .forward import attention_forward
+from .reference import attention_reference
+from .sequences import Sequences
+
+
+def packed_attention(qkv: Tensor, sequences: Sequences, scale: float) -> Tensor:
+    """Attention within whole `sequences`, which must cover every token. It is differentiable."""
+    if uses_reference(qkv):
+        return attention_reference(qkv, sequences, scale)
+    return _PackedAttention.apply(qkv, sequences, scale)
+
+
+def paged_attention(qkv: Tensor, sequences: Sequences, scale: float, cache: PagedCache) -> Tensor:
+    """Attention to `cache`, which already holds these tokens. Padding's rows are undefined."""
+    if uses_reference(qkv):
+        return attention_reference(qkv, sequences, scale, cache)
+    return attention_forward(qkv, sequences, scale, cache, None)
+
+
+class _PackedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, sequences: Sequences, scale: float) -> Tensor:
+        tokens, kv_heads, slots, _ = qkv.shape
+        log_totals = qkv.new_empty(kv_heads * (slots - 2), tokens, dtype=torch.float32)
+        out = attention_forward(qkv, sequences, scale, None, log_totals)
+        ctx.sequences, ctx.scale = sequences, scale
+        ctx.save_for_backward(qkv, out, log_totals)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        qkv, out, log_totals = ctx.saved_tensors
+        qkv_grad = attention_backward(
+            grad.contiguous(), qkv, out, log_totals, ctx.sequences, ctx.scale
+        )
+        return qkv_grad, None, None

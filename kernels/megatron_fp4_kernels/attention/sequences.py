@@ -1,0 +1,46 @@
+"""How a batch's tokens divide into sequences."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backend import to_device
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """starts: [sequences + 1] int32, each sequence's first token in the batch.
+    lengths: the differences of `starts`, on the host. None in a decode step, where each sequence
+        has one token or none and nothing on the host may shape the launch.
+    contexts: [sequences] int32, the keys of each sequence, its cached ones included.
+    """
+
+    starts: Tensor
+    lengths: list[int] | None
+    contexts: Tensor
+    _work: dict[tuple[int, int, bool], Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def whole(cls, lengths: list[int], device: torch.device) -> Self:
+        """Sequences of which nothing is cached."""
+        starts = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
+        contexts = torch.tensor(lengths, dtype=torch.int32)
+        return cls(to_device(starts, device), lengths, to_device(contexts, device))
+
+    def work(self, rows_per_token: int, tile_rows: int, *, of_keys: bool = False) -> Tensor:
+        """The (sequence, tile) of each program, [programs, 2] int32, the longest job first.
+
+        A late tile of queries has the most keys, and an early tile of keys the most queries.
+        """
+        key = (rows_per_token, tile_rows, of_keys)
+        if key not in self._work:
+            counts = -(-np.array(self.lengths) * rows_per_token // tile_rows)
+            sequence = np.repeat(np.arange(len(counts)), counts)
+            tile = np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)
+            order = np.argsort(tile - counts[sequence] if of_keys else -tile, kind="stable")
+            table = np.stack((sequence, tile), 1)[order].astype(np.int32)
+            self._work[key] = to_device(torch.from_numpy(table), self.starts.device)
+        return self._work[key]

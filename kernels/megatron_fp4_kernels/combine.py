@@ -1,0 +1,50 @@
+"""Add up each token's expert rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .backend import uses_reference
+
+_COLUMNS = 1024
+
+
+def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Sum `weights * rows[positions]` in FP32, in top-k order, and round once: [tokens, H] BF16.
+
+    rows: [rows, H] BF16. positions: [tokens, top_k] int32, where -1 adds nothing.
+    weights: [tokens, top_k] FP32, or None for ones.
+    """
+    if uses_reference(rows):
+        return combine_reference(rows, positions, weights)
+    (tokens, top_k), width = positions.shape, rows.shape[1]
+    out = rows.new_empty(tokens, width)
+    _kernel[(tokens, triton.cdiv(width, _COLUMNS))](
+        rows, positions, weights, out, top_k, width, _COLUMNS
+    )
+    return out
+
+
+def combine_reference(rows: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+    total = rows.new_zeros(len(positions), rows.shape[1], dtype=torch.float64)
+    for choice, position in enumerate(positions.T if len(rows) else ()):
+        term = torch.where(position[:, None] >= 0, rows[position], 0).double()
+        total += term if weights is None else term * weights[:, choice, None]
+    return total.to(rows.dtype)
+
+
+@triton.jit
+def _kernel(
+    rows: tl.tensor, positions: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    TOP_K: tl.constexpr, H: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        position = tl.load(positions + token * TOP_K + choice).to(tl.int64)
+        term = tl.load(rows + position * H + column, (column < H) & (position >= 0), 0.0)
+        weight = 1.0 if weights is None else tl.load(weights + token * TOP_K + choice)
+        total = tl.fma(term.to(tl.float32), weight, total)
+    tl.store(out + token * H + column, total, column < H)

@@ -1,0 +1,94 @@
+"""GEMM for few rows: each program streams a strip of the weights past one tile of rows.
+
+The weights are the tensor cores' left operand, so packed ones are unpacked in registers.
+Each output is one FP32 sum over K ascending, scaled and then rounded once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .grouping import load_tile
+from .shift_mask import ShiftMaskWeights, load_weights, tile_rows
+from .tiles import Tile
+
+
+def streamed_gemm(
+    x: Tensor,
+    weights: Tensor | ShiftMaskWeights,
+    out: Tensor,
+    tile: Tile,
+    tiles: Tensor | None = None,
+    gather: Tensor | None = None,
+    row_scales: Tensor | None = None,
+) -> None:
+    """Write `x[gather] @ weights[expert].T` to `out` [rows, N]; `weights` is [experts, N, K].
+
+    Without `tiles` all rows go through the first matrix. `row_scales` is indexed as `x` is.
+    """
+    _, columns, depth = weights.shape
+    row_tiles = triton.cdiv(len(out), tile.rows) if tiles is None else len(tiles)
+    parts = (
+        (weights.words, weights.scales, weights.outer)
+        if isinstance(weights, ShiftMaskWeights)
+        else (weights, None, None)
+    )
+    _kernel[(row_tiles * triton.cdiv(columns, tile.columns),)](
+        x, gather, row_scales, *parts, tiles, out, len(out), columns, depth,
+        tile.rows, tile.columns, tile.depth, **tile.launch,
+    )  # fmt: skip
+
+
+@triton.jit
+def load_scales(
+    row_scales: tl.tensor, source: tl.tensor, real: tl.tensor,
+    expert_scales: tl.tensor, expert: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The one factor by which every GEMM kernel multiplies a row's finished sums."""
+    scale = tl.full(source.shape, 1.0, tl.float32)
+    if row_scales is not None:
+        scale = tl.load(row_scales + source, real, 0.0)
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + expert)
+    return scale
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _kernel(
+    x: tl.tensor, gather: tl.tensor, row_scales: tl.tensor,
+    weights: tl.tensor, block_scales: tl.tensor, expert_scales: tl.tensor,
+    tiles: tl.tensor, out: tl.tensor, rows: tl.int32, N: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    STRIPS: tl.constexpr = (N + BN - 1) // BN
+    tile = tl.program_id(0) // STRIPS
+    if tiles is None:
+        expert, first, height = tile * 0, tile * BM, rows - tile * BM
+    else:
+        expert, first, height = load_tile(tiles, tile)
+        if height == 0:
+            return
+    m, real = first + tl.arange(0, BM), tl.arange(0, BM) < height
+    n = tl.program_id(0) % STRIPS * BN + tl.arange(0, BN)
+    k = tl.arange(0, BK)
+    source = m if gather is None else tl.load(gather + m, real, 0)
+    scale = load_scales(row_scales, source, real, expert_scales, expert)
+    x += source.to(tl.int64)[None, :] * K + k[:, None]
+    if block_scales is None:
+        weights += (expert.to(tl.int64) * N + n % N)[:, None] * K + k[None, :]
+    else:
+        packed_rows = tile_rows(expert, n, N, K)
+
+    total = tl.zeros((BN, BM), tl.float32)
+    for start in range(0, K, BK):
+        inside = (k < K - start) if K % BK else (k < BK)
+        if block_scales is None:
+            left = tl.load(weights + start, inside[None, :], 0.0)
+        else:
+            left = load_weights(weights, block_scales, packed_rows + start // 2)
+        total = tl.dot(left, tl.load(x + start, inside[:, None] & real[None, :], 0.0), total)
+
+    if block_scales is not None:
+        total *= 256.0
+    target = out + m.to(tl.int64)[None, :] * N + n[:, None]
+    tl.store(target, total * scale[None, :], real[None, :] & (n < N)[:, None])

@@ -1,0 +1,151 @@
+"""GEMMs for many rows, with both operands tiled through shared memory.
+
+The forward sums over K ascending in FP32, so it has the bits of the streamed GEMM.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from . import tiles as tuning
+from .backend import multiprocessors
+from .gemm_streamed import load_scales
+from .grouping import load_tile
+
+
+def tiled_gemm(
+    x: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    tiles: Tensor | None = None,
+    gather: Tensor | None = None,
+    row_scales: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    *,
+    transpose: bool = True,
+) -> None:
+    """Write `x[gather] @ weights[expert].T` to `out` [rows, N]; `weights` is [experts, N, K].
+
+    Without `transpose`, `weights` is [experts, K, N]. Without `tiles` all rows go through the
+    first matrix. `row_scales` is indexed as `x` is.
+    """
+    tile = tuning.TILED
+    block = [1, tile.columns, tile.depth] if transpose else [1, tile.depth, tile.columns]
+    source = x if gather is not None else TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+    _forward_kernel[(multiprocessors(x.device),)](
+        source, gather, row_scales, TensorDescriptor.from_tensor(weights, block), expert_scales,
+        tiles, create_ragged_descriptor(out, [tile.rows, tile.columns // 2]),
+        len(out), out.shape[1], x.shape[1], transpose, tile.rows, tile.columns, tile.depth,
+        **tile.launch,
+    )  # fmt: skip
+
+
+def add_weight_gradient(
+    total: Tensor,
+    grad: Tensor,
+    x: Tensor,
+    offsets: Tensor,
+    grad_gather: Tensor | None = None,
+    x_gather: Tensor | None = None,
+) -> None:
+    """Add each expert's `grad[grad_gather].T @ x[x_gather]` to `total` [experts, N, K] FP32."""
+    tile = tuning.WEIGHT_GRADIENT
+    experts, columns, depth = total.shape
+    assert total.dtype == torch.float32
+    left = (
+        grad if grad_gather is not None else create_ragged_descriptor(grad, [tile.depth, tile.rows])
+    )
+    right = x if x_gather is not None else create_ragged_descriptor(x, [tile.depth, tile.columns])
+    grid = (triton.cdiv(depth, tile.columns), triton.cdiv(columns, tile.rows), experts)
+    _weight_gradient_kernel[grid](
+        TensorDescriptor.from_tensor(total, [1, tile.rows, tile.columns // 2]),
+        left, grad_gather, right, x_gather, offsets, columns, depth,
+        tile.rows, tile.columns, tile.depth, **tile.launch,
+    )  # fmt: skip
+
+
+@triton.jit
+def _halves(total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's left and right half. Storing them in turn needs half the shared memory."""
+    return tl.split(
+        tl.permute(tl.reshape(total, (total.shape[0], 2, total.shape[1] // 2)), 0, 2, 1)
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward_kernel(
+    x: tl.tensor, gather: tl.tensor, row_scales: tl.tensor,
+    weights: tl.tensor, expert_scales: tl.tensor, tiles: tl.tensor, out: tl.tensor,
+    rows: tl.int32, N: tl.constexpr, K: tl.constexpr, TRANSPOSE: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    STRIPS: tl.constexpr = (N + BN - 1) // BN
+    row_tiles = tl.cdiv(rows, BM) if tiles is None else tl.load(tiles + 3)
+    for job in tl.range(tl.program_id(0), row_tiles * STRIPS, tl.num_programs(0), flatten=True):
+        # Bands of 8 row tiles, so that the programs in flight share operands in L2.
+        tile, strip = tl.swizzle2d(job // STRIPS, job % STRIPS, row_tiles, STRIPS, 8)
+        if tiles is None:
+            expert, first, height = 0, tile * BM, tl.minimum(rows - tile * BM, BM)
+        else:
+            expert, first, height = load_tile(tiles, tile)
+        m, real = first + tl.arange(0, BM), tl.arange(0, BM) < height
+        source = m if gather is None else tl.load(gather + m, real, 0)
+
+        total = tl.zeros((BM, BN), tl.float32)
+        for start in range(0, K, BK):
+            if gather is None:
+                left = x.load([first, start])
+            else:
+                k = start + tl.arange(0, BK)[None, :]
+                left = tl.load(x + source.to(tl.int64)[:, None] * K + k, k < K, 0.0)
+            if TRANSPOSE:
+                right = weights.load([expert, strip * BN, start]).reshape(BN, BK).T
+            else:
+                right = weights.load([expert, start, strip * BN]).reshape(BK, BN)
+            total = tl.dot(left, right, total)
+
+        if row_scales is not None or expert_scales is not None:
+            m, real = first + tl.arange(0, BM), tl.arange(0, BM) < height
+            source = m if gather is None else tl.load(gather + m, real, 0)
+            total *= load_scales(row_scales, source, real, expert_scales, expert)[:, None]
+        low, high = _halves(total)
+        store_ragged(out, first, height, [0, strip * BN], low.to(out.dtype))
+        store_ragged(out, first, height, [0, strip * BN + BN // 2], high.to(out.dtype))
+
+
+@triton.jit
+def _load_rows(
+    x: tl.tensor, gather: tl.tensor, first: tl.tensor, count: tl.tensor, start: tl.tensor,
+    column: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if gather is None:
+        return load_ragged(x, first, count, [start, column])
+    else:
+        m, n = start + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)[None, :]
+        source = tl.load(gather + first + m, m < count, 0).to(tl.int64)
+        return tl.load(x + source[:, None] * WIDTH + n, (m < count)[:, None] & (n < WIDTH), 0.0)
+
+
+@triton.jit
+def _weight_gradient_kernel(
+    out: tl.tensor, grad: tl.tensor, grad_gather: tl.tensor, x: tl.tensor, x_gather: tl.tensor,
+    offsets: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    k, n, expert = tl.program_id(0) * BK, tl.program_id(1) * BN, tl.program_id(2)
+    first = tl.load(offsets + expert)
+    count = tl.load(offsets + expert + 1) - first
+    if count == 0:
+        return
+    total = tl.zeros((BN, BK), tl.float32)
+    for start in range(0, count, ROWS):
+        left = _load_rows(grad, grad_gather, first, count, start, n, N, ROWS, BN)
+        right = _load_rows(x, x_gather, first, count, start, k, K, ROWS, BK)
+        total = tl.dot(left.T, right, total)
+    # One program owns each element, so the atomic add is only a store that adds.
+    low, high = _halves(total)
+    out.atomic_add([expert, n, k], low[None, :, :])
+    out.atomic_add([expert, n, k + BK // 2], high[None, :, :])

@@ -1,0 +1,127 @@
+"""The experts' GEMM and its two gradients, for BF16 or NVFP4 operands on either side."""
+
+import torch
+from torch import Tensor
+
+from . import tiles as tuning
+from .backend import KernelPath, kernel_path, uses_reference
+from .gemm_native import native_gemm
+from .gemm_streamed import streamed_gemm
+from .gemm_tiled import add_weight_gradient, tiled_gemm
+from .grouping import Groups
+from .nvfp4 import Quantized
+from .quantize import unpack
+from .shift_mask import ShiftMaskWeights
+from .weights import CachedWeights, PackedWeights, RowMajorWeights
+
+Rows = Tensor | Quantized
+Weights = Tensor | PackedWeights
+
+
+def empty_weights(
+    shape: tuple[int, int, int], device: torch.device, fp4_activations: bool
+) -> PackedWeights:
+    """Room for [experts, N, K] NVFP4 weights, laid out for the GEMM that will read them."""
+    path = kernel_path(device)
+    if path is KernelPath.REFERENCE:
+        return CachedWeights(shape, device)
+    if path is KernelPath.FP4_CORES and fp4_activations:
+        return RowMajorWeights(shape, device)
+    return ShiftMaskWeights(shape, device)
+
+
+def grouped_gemm(x: Rows, weights: Weights, groups: Groups, *, gather: bool = False) -> Tensor:
+    """Each row times its expert's [N, K] matrix, transposed: [rows, N] BF16.
+
+    `x` is [rows, K], or with `gather` [tokens, K]. An output is the FP32 sum over K ascending of
+    products of unpacked values, times the product of the outer scales, rounded once. Spare rows
+    are neither read nor written.
+    """
+    index = groups.tokens if gather else None
+    out = groups.offsets.new_empty(groups.rows, weights.shape[1], dtype=torch.bfloat16)
+    if groups.rows == 0:
+        return out
+    if uses_reference(out):
+        _reference(*_operand(x), *_operand(weights), groups, index, out)
+        return out
+    assert groups.tiles is not None
+    if isinstance(weights, RowMajorWeights) and isinstance(x, Quantized):
+        native_gemm(x, weights, out, tuning.NATIVE_FP4[groups.tile_rows], groups.tiles, index)
+        return out
+    values, row_scales = _operand(x)
+    if groups.tile_rows == tuning.TILED_ROWS:
+        # With many rows to an expert, unpacking its weights once beats doing so for each tile.
+        matrices, expert_scales = _operand(weights)
+        tiled_gemm(values, matrices, out, groups.tiles, index, row_scales, expert_scales)
+    else:
+        assert isinstance(weights, Tensor | ShiftMaskWeights)
+        table = tuning.STREAMED_BF16 if isinstance(weights, Tensor) else tuning.STREAMED_FP4
+        tile = table[groups.tile_rows]
+        streamed_gemm(values, weights, out, tile, groups.tiles, index, row_scales)
+    return out
+
+
+def input_gradient(
+    grad: Tensor, weights: Weights, groups: Groups, *, gather: bool = False
+) -> Tensor:
+    """Each row of `grad` [rows or tokens, N] BF16 times its expert's matrix: [rows, K] BF16."""
+    index = groups.tokens if gather else None
+    out = grad.new_empty(groups.rows, weights.shape[2])
+    if groups.rows == 0:
+        return out
+    matrices, expert_scales = _operand(weights)
+    if uses_reference(grad):
+        _reference(grad, None, matrices.mT, expert_scales, groups, index, out)
+    else:
+        tiled_gemm(grad, matrices, out, groups.tiles, index, None, expert_scales, transpose=False)
+    return out
+
+
+def weight_gradient(
+    total: Tensor,
+    grad: Tensor,
+    x: Tensor,
+    groups: Groups,
+    *,
+    gather_grad: bool = False,
+    gather_x: bool = False,
+) -> None:
+    """Add each expert's `grad.T @ x` to `total` [experts, N, K] FP32. Spare rows are not read."""
+    if groups.rows == 0:
+        return
+    grad_index = groups.tokens if gather_grad else None
+    x_index = groups.tokens if gather_x else None
+    if not uses_reference(grad):
+        add_weight_gradient(total, grad, x, groups.offsets, grad_index, x_index)
+        return
+    for expert, rows in groups.spans():
+        total[expert] += _take(grad, grad_index, rows).T @ _take(x, x_index, rows)
+
+
+def _operand(operand: Rows | Weights) -> tuple[Tensor, Tensor | None]:
+    """The BF16 values that tensor cores multiply, and their outer scales."""
+    if isinstance(operand, Quantized):
+        return unpack(operand), operand.outer
+    if isinstance(operand, PackedWeights):
+        return operand.unpack(), operand.outer
+    return operand, None
+
+
+def _take(x: Tensor, index: Tensor | None, rows: slice) -> Tensor:
+    return (x[rows] if index is None else x[index[rows]]).double()
+
+
+def _reference(
+    x: Tensor,
+    row_scales: Tensor | None,
+    matrices: Tensor,
+    expert_scales: Tensor | None,
+    groups: Groups,
+    index: Tensor | None,
+    out: Tensor,
+) -> None:
+    for expert, rows in groups.spans():
+        total = _take(x, index, rows) @ matrices[expert].double().T
+        if row_scales is not None:
+            total *= _take(row_scales, index, rows)[:, None]
+        out[rows] = total if expert_scales is None else total * expert_scales[expert]

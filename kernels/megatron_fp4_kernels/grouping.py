@@ -1,0 +1,154 @@
+"""Sort routed tokens by expert, on the device and with fixed shapes."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .backend import uses_reference
+from .tiles import rows_per_tile
+
+_SEGMENT = 2048
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Each (token, choice) slot that has an expert is a row; rows are sorted by expert, stably.
+
+    offsets: [experts + 1] int32, each expert's first row. Rows past the last entry are spare.
+    positions: [tokens, top_k] int32, each slot's row, or -1.
+    slots, tokens: [rows] int32, each row's flat slot and its token; 0 in spare rows.
+    tiles: [most tiles, 4] int32, the (expert, first row, rows, tiles in use) of each GEMM tile,
+        of up to `tile_rows` rows. Unused tiles have no rows. The references need none.
+    """
+
+    offsets: Tensor
+    positions: Tensor
+    slots: Tensor
+    tokens: Tensor
+    tiles: Tensor | None = None
+    tile_rows: int = 0
+
+    @property
+    def rows(self) -> int:
+        return len(self.slots)
+
+    def spans(self) -> list[tuple[int, slice]]:
+        """The experts that have rows, and those rows. It waits for the device."""
+        edges = self.offsets.tolist()
+        return [(e, slice(edges[e], end)) for e, end in enumerate(edges[1:]) if end > edges[e]]
+
+
+def group_by_expert(
+    expert_ids: Tensor, experts: int, rows: int | None = None, expected_rows: int | None = None
+) -> Groups:
+    """Group `expert_ids` [tokens, top_k] int32, where -1 means no expert here.
+
+    `rows` bounds the slots that have an expert (default: all). `expected_rows`, how many usually
+    do, only picks the tile height.
+    """
+    rows = expert_ids.numel() if rows is None else rows
+    if uses_reference(expert_ids):
+        return group_by_expert_reference(expert_ids, experts, rows)
+    tile_rows = rows_per_tile(expected_rows or rows, experts)
+    most_tiles = max(min(rows, rows // tile_rows + experts), 1)
+    new = expert_ids.new_empty
+    groups = Groups(
+        new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4), tile_rows
+    )
+    slots = expert_ids.numel()
+    segments, bins = max(triton.cdiv(slots, _SEGMENT), 1), triton.next_power_of_2(max(experts, 32))
+    counts = None
+    if segments > 1:
+        counts = new(segments, bins)
+        _count_kernel[(segments,)](expert_ids, counts, slots, bins, _SEGMENT)
+    _place_kernel[(experts, segments)](
+        expert_ids, counts, groups.offsets, groups.positions, groups.slots, groups.tokens,
+        groups.tiles, slots, rows, most_tiles, tile_rows, expert_ids.shape[1], bins, _SEGMENT,
+        num_warps=8,
+    )  # fmt: skip
+    return groups
+
+
+def group_by_expert_reference(expert_ids: Tensor, experts: int, rows: int) -> Groups:
+    keys = torch.where(expert_ids < 0, experts, expert_ids).flatten()
+    keys, order = keys.sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(experts + 1, device=keys.device)).int()
+    positions = torch.where(expert_ids < 0, -1, order.argsort().view_as(expert_ids)).int()
+    slots = torch.where(keys < experts, order, 0)[:rows].int()
+    return Groups(offsets, positions, slots, slots // expert_ids.shape[1])
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _count_kernel(
+    expert_ids: tl.tensor, counts: tl.tensor, slots: tl.int32,
+    BINS: tl.constexpr, SEGMENT: tl.constexpr,
+) -> None:  # fmt: skip
+    slot = tl.program_id(0) * SEGMENT + tl.arange(0, SEGMENT)
+    ids = tl.load(expert_ids + slot, slot < slots, -1)
+    histogram = tl.histogram(ids, BINS, ids >= 0)
+    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), histogram)
+
+
+@triton.jit(do_not_specialize=["slots", "rows", "most_tiles", "tile_rows"])
+def _place_kernel(
+    expert_ids: tl.tensor, counts: tl.tensor, offsets: tl.tensor, positions: tl.tensor,
+    row_slots: tl.tensor, row_tokens: tl.tensor, tiles: tl.tensor,
+    slots: tl.int32, rows: tl.int32, most_tiles: tl.int32, tile_rows: tl.int32,
+    TOP_K: tl.constexpr, BINS: tl.constexpr, SEGMENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program places one expert's slots from one segment."""
+    expert, segment = tl.program_id(0), tl.program_id(1)
+    slot = segment * SEGMENT + tl.arange(0, SEGMENT)
+    ids = tl.load(expert_ids + slot, slot < slots, -1)
+    bins = tl.arange(0, BINS)
+    earlier = 0
+    if counts is None:
+        totals = tl.histogram(ids, BINS, ids >= 0)
+    else:
+        totals = tl.zeros((BINS,), tl.int32)
+        for base in range(0, tl.num_programs(1), 32):
+            others = base + tl.arange(0, 32)[:, None]
+            seen = tl.load(counts + others * BINS + bins[None, :], others < tl.num_programs(1), 0)
+            totals += tl.sum(seen, 0)
+            earlier += tl.sum(tl.where((others < segment) & (bins[None, :] == expert), seen, 0))
+    first = tl.sum(tl.where(bins < expert, totals, 0))
+
+    mine = ids == expert
+    row = first + earlier + tl.cumsum(mine.to(tl.int32), 0) - 1
+    tl.store(positions + slot, row, mine)
+    tl.store(row_slots + row, slot, mine)
+    tl.store(row_tokens + row, slot // TOP_K, mine)
+    if expert == 0:
+        tl.store(positions + slot, -1, (ids < 0) & (slot < slots))
+        spare = (slot >= tl.sum(totals)) & (slot < rows)
+        tl.store(row_slots + slot, 0, spare)
+        tl.store(row_tokens + slot, 0, spare)
+
+    if segment == 0:
+        count = tl.sum(tl.where(bins == expert, totals, 0))
+        if expert == 0:
+            tl.store(offsets, 0)
+        tl.store(offsets + expert + 1, first + count)
+        heights = tl.cdiv(totals, tile_rows)
+        first_tile, in_use = tl.sum(tl.where(bins < expert, heights, 0)), tl.sum(heights)
+        # The last expert also writes the unused tiles, which come out with no rows.
+        last = expert == tl.num_programs(0) - 1
+        own_tiles = tl.where(last, most_tiles - first_tile, tl.cdiv(count, tile_rows))
+        for base in range(0, own_tiles, 256):
+            tile = base + tl.arange(0, 256)
+            entry, ours = tiles + (first_tile + tile) * 4, tile < own_tiles
+            height = tl.minimum(tl.maximum(count - tile * tile_rows, 0), tile_rows)
+            tl.store(entry, expert, ours)
+            tl.store(entry + 1, first + tile * tile_rows, ours)
+            tl.store(entry + 2, height, ours)
+            tl.store(entry + 3, in_use, ours)
+
+
+@triton.jit
+def load_tile(tiles: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, first row and row count."""
+    entry = tiles + index * 4
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)

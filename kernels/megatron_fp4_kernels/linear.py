@@ -1,0 +1,62 @@
+"""A dense GEMM whose rows do not depend on each other or on how many there are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import tiles as tuning
+from .backend import uses_reference
+from .gemm_streamed import streamed_gemm
+from .gemm_tiled import tiled_gemm
+from .gradients import accumulate
+
+
+def linear(x: Tensor, weight: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """`x` [rows, K] BF16 times `weight` [N, K] BF16, transposed: [rows, N] in `dtype`.
+
+    Each output is one FP32 sum over K ascending, rounded once. cuBLAS would split K for few rows.
+    """
+    return _Linear.apply(x, weight, dtype)
+
+
+def linear_forward(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if uses_reference(x):
+        return (x.double() @ weight.double().T).to(dtype)
+    out = x.new_empty(len(x), len(weight), dtype=dtype)
+    tile = tuning.dense_tile(*out.shape)
+    if tile is None:
+        tiled_gemm(x.contiguous(), weight[None], out)
+    else:
+        streamed_gemm(x.contiguous(), weight[None], out, tile)
+    return out
+
+
+def linear_input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    if uses_reference(grad):
+        return (grad.double() @ weight.double()).to(weight.dtype)
+    return grad.to(weight.dtype) @ weight
+
+
+def add_linear_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    if total.is_cuda:
+        torch.addmm(total, grad.to(x.dtype).T, x, out_dtype=torch.float32, out=total)
+    else:
+        total += grad.double().T @ x.double()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        return linear_forward(x, weight, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x,) = ctx.saved_tensors
+        return (
+            linear_input_gradient(grad, ctx.weight) if ctx.needs_input_grad[0] else None,
+            accumulate(ctx.weight, lambda total: add_linear_weight_gradient(total, grad, x)),
+            None,
+        )

@@ -1,0 +1,158 @@
+"""Log-probabilities from logits, in steps that ranks can share without changing a bit.
+
+The vocabulary is cut into chunks at fixed positions. `chunk_statistics` sums inside each chunk,
+in a fixed tree, and `fold_chunks` sums over them, in a tree that the vocabulary's size fixes.
+Logits are multiplied by `scale` first, which holds the temperature.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .backend import uses_reference
+
+CHUNK = 256
+_CHUNKS_PER_PROGRAM = 16
+
+
+class LogProbs(NamedTuple):
+    """Each is [tokens] FP32."""
+
+    chosen: Tensor
+    log_total: Tensor
+    entropy: Tensor
+
+
+def token_logprobs(logits: Tensor, tokens: Tensor, scale: float, vocabulary: int) -> Tensor:
+    """The log-probs of `tokens` [tokens] under whole rows of `logits`."""
+    chosen = logits.gather(1, tokens[:, None])[:, 0]
+    return fold_chunks(
+        chunk_statistics(logits, scale, vocabulary), chosen, scale, vocabulary
+    ).chosen
+
+
+def chunk_statistics(logits: Tensor, scale: float, real_columns: int) -> Tensor:
+    """Each chunk's maximum m, sum of exp(x - m), and sum of (x - m) exp(x - m).
+
+    `logits` is [tokens, chunks * CHUNK] FP32, of which only the first `real_columns` count.
+    Returns [tokens, chunks, 3].
+    """
+    tokens, chunks = len(logits), logits.shape[1] // CHUNK
+    if uses_reference(logits):
+        x = _scaled(logits, scale, real_columns).unflatten(1, (chunks, CHUNK))
+        top = x.amax(-1, keepdim=True)
+        shifted = (x - top).clamp(min=-1e30)
+        terms = shifted.exp()
+        return torch.stack((top[..., 0], terms.sum(-1), (terms * shifted).sum(-1)), -1)
+    out = logits.new_empty(tokens, chunks, 3)
+    _chunk_kernel[(tokens, triton.cdiv(chunks, _CHUNKS_PER_PROGRAM))](
+        logits, out, scale, real_columns, chunks, CHUNK, _CHUNKS_PER_PROGRAM,
+        enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
+
+
+def fold_chunks(statistics: Tensor, chosen: Tensor, scale: float, vocabulary: int) -> LogProbs:
+    """Finish from the whole vocabulary's `statistics` and the `chosen` [tokens] FP32 logits."""
+    chunks = triton.cdiv(vocabulary, CHUNK)
+    if uses_reference(statistics):
+        tops, sums, moments = (part.contiguous() for part in statistics[:, :chunks].unbind(-1))
+        top = tops.amax(1)
+        shift = tops - top[:, None]
+        # Rounded here: next to 1, the logarithm would magnify the sum's last float64 place.
+        total = (sums * shift.exp()).sum(1).float().double()
+        moment = ((moments + sums * shift) * shift.exp()).sum(1)
+        log = total.log()
+        results = (chosen.double() * scale - top - log, top + log, log - moment / total)
+        return LogProbs(*(result.float() for result in results))
+    out = LogProbs(*(torch.empty_like(chosen) for _ in range(3)))
+    _fold_kernel[(len(chosen),)](
+        statistics.contiguous(), chosen.contiguous(), *out, scale, statistics.shape[1],
+        chunks, triton.next_power_of_2(chunks), num_warps=1, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
+
+
+def logit_gradient(
+    logits: Tensor,
+    columns: Tensor,
+    log_total: Tensor,
+    grad: Tensor,
+    scale: float,
+    real_columns: int,
+) -> Tensor:
+    """The gradient of `logits`, given that of the log-probs of `columns` [tokens].
+
+    A column outside `logits` belongs to another rank.
+    """
+    if uses_reference(logits):
+        probabilities = (_scaled(logits, scale, real_columns) - log_total[:, None]).exp()
+        is_chosen = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+        return (is_chosen.double() - probabilities) * (grad[:, None] * scale)
+    out = torch.empty_like(logits, dtype=torch.bfloat16)
+    _gradient_kernel[(len(logits), triton.cdiv(logits.shape[1], 4096))](
+        logits, columns, log_total, grad, out, scale, real_columns, logits.shape[1], 4096
+    )
+    return out
+
+
+def _scaled(logits: Tensor, scale: float, real_columns: int) -> Tensor:
+    x = logits.double() * scale
+    x[:, real_columns:] = -torch.inf
+    return x
+
+
+@triton.jit(do_not_specialize=["real_columns"])
+def _chunk_kernel(
+    logits: tl.tensor, out: tl.tensor, scale: tl.float32, real_columns: tl.int32,
+    CHUNKS: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    column = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    x = tl.load(logits + token * (CHUNKS * CHUNK) + column, (chunk < CHUNKS)[:, None], 0.0)
+    x = tl.where(column < real_columns, x * scale, -float("inf"))
+    top = tl.max(x, 1)
+    shifted = x - top[:, None]
+    terms = tl.exp(shifted)
+    target = out + (token * CHUNKS + chunk) * 3
+    tl.store(target, top, chunk < CHUNKS)
+    tl.store(target + 1, tl.sum(terms, 1), chunk < CHUNKS)
+    tl.store(target + 2, tl.sum(terms * tl.maximum(shifted, -1e30), 1), chunk < CHUNKS)
+
+
+@triton.jit(do_not_specialize=["stride"])
+def _fold_kernel(
+    statistics: tl.tensor, chosen: tl.tensor,
+    logprobs: tl.tensor, log_totals: tl.tensor, entropies: tl.tensor,
+    scale: tl.float32, stride: tl.int32, CHUNKS: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    token, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    source = statistics + (token * stride + chunk) * 3
+    tops = tl.load(source, chunk < CHUNKS, -1e30)
+    sums = tl.load(source + 1, chunk < CHUNKS, 0.0)
+    moments = tl.load(source + 2, chunk < CHUNKS, 0.0)
+    top = tl.max(tops)
+    weights = tl.exp(tops - top)
+    total = tl.sum(sums * weights)
+    log = tl.log(total)
+    tl.store(logprobs + token, tl.load(chosen + token) * scale - top - log)
+    tl.store(log_totals + token, top + log)
+    tl.store(entropies + token, log - tl.sum((moments + sums * (tops - top)) * weights) / total)
+
+
+@triton.jit(
+    do_not_specialize=["real_columns"],
+    do_not_specialize_on_alignment=["columns", "log_totals", "grad"],
+)
+def _gradient_kernel(
+    logits: tl.tensor, columns: tl.tensor, log_totals: tl.tensor, grad: tl.tensor, out: tl.tensor,
+    scale: tl.float32, real_columns: tl.int32, WIDTH: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    x = tl.load(logits + token * WIDTH + column, column < WIDTH, 0.0) * scale
+    probability = tl.where(column < real_columns, tl.exp(x - tl.load(log_totals + token)), 0.0)
+    result = tl.where(column == tl.load(columns + token), 1.0, 0.0) - probability
+    tl.store(out + token * WIDTH + column, result * (tl.load(grad + token) * scale), column < WIDTH)

@@ -1,0 +1,91 @@
+"""The NVFP4 format, and its reference quantiser.
+
+A value is an E2M1 code times the E4M3 scale of its block of 16 times an FP32 outer scale.
+Code times block scale is exact in BF16; this package calls that product the unpacked value.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BLOCK = 16
+CODE_MAX = 6.0
+SCALE_MAX = 448.0
+SCALE_MIN = 2.0**-9
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Rows in NVFP4.
+
+    codes: [rows, K / 2] uint8, the even element in the low nibble.
+    scales: [rows, K / 16] float8_e4m3fn.
+    outer: [rows] FP32.
+    unpacked: [rows, K] BF16, if the quantiser had it at hand.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    outer: Tensor
+    unpacked: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * 2
+
+    def packed(self) -> "Quantized":
+        """The same rows at 4.5 bits a value."""
+        return Quantized(self.codes, self.scales, self.outer)
+
+
+def check_width(width: int) -> None:
+    if width % BLOCK:
+        below = width // BLOCK * BLOCK
+        nearest = f"{below} or {below + BLOCK}" if below else f"{BLOCK}"
+        raise ValueError(f"NVFP4 needs a multiple of {BLOCK}, such as {nearest}, not {width}")
+
+
+def outer_scale(amax: Tensor) -> Tensor:
+    """The FP32 outer scale of tensors whose largest magnitudes are `amax`."""
+    amax = amax.float()
+    # A tensor divisor, because CUDA turns division by a number into an inexact multiplication.
+    return torch.where(amax == 0, 1.0, amax / torch.full_like(amax, CODE_MAX * SCALE_MAX))
+
+
+def scale_blocks(x: Tensor, outer: Tensor) -> tuple[Tensor, Tensor]:
+    """The block scales of `x` [rows, K], and its FP32 values in units of their scales."""
+    blocks = x.float().unflatten(-1, (-1, BLOCK))
+    scales = blocks.abs().amax(-1) / (CODE_MAX * outer[:, None])
+    scales = torch.where(scales == 0, 1.0, scales).clamp(SCALE_MIN, SCALE_MAX)
+    scales = scales.to(torch.float8_e4m3fn)
+    return scales, (blocks / (scales.float() * outer[:, None])[..., None]).flatten(-2)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def split_nibbles(codes: Tensor) -> Tensor:
+    return torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+
+
+def quantize_reference(x: Tensor, outer: Tensor | None = None) -> Quantized:
+    if outer is None:
+        outer = outer_scale(x.abs().amax(-1))
+    scales, scaled = scale_blocks(x, outer)
+    size = scaled.abs()
+    # The grid's step is 0.5 below 2, 1 below 4 and 2 above; `round` takes ties to even codes.
+    codes = torch.where(
+        size < 2,
+        (size * 2).round(),
+        torch.where(size < 4, size.round() + 2, (size / 2).round().clamp(max=3) + 4),
+    )
+    return Quantized(pack_nibbles(codes.byte() | (scaled < 0).byte() << 3), scales, outer)
+
+
+def unpack_reference(rows: Quantized) -> Tensor:
+    grid = torch.tensor(_MAGNITUDES, dtype=torch.bfloat16, device=rows.codes.device)
+    values = torch.cat((grid, -grid))[split_nibbles(rows.codes).int()]
+    return (values.unflatten(-1, (-1, BLOCK)) * rows.scales.bfloat16()[..., None]).flatten(-2)

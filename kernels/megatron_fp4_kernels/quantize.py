@@ -1,0 +1,160 @@
+"""Quantise rows to NVFP4, and unpack them. The kernels equal the references bit for bit."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .backend import KernelPath, kernel_path, uses_reference
+from .nvfp4 import BLOCK, Quantized, check_width, quantize_reference, unpack_reference
+from .tiles import row_warps
+
+
+def quantize(x: Tensor, outer: Tensor | None = None, *, keep_unpacked: bool = True) -> Quantized:
+    """Quantise `x` [rows, K] BF16, each row as a tensor of its own unless `outer` [rows] is given.
+
+    `keep_unpacked` also writes the operand that BF16 tensor cores read, where they are in use.
+    """
+    rows, width = x.shape
+    check_width(width)
+    if uses_reference(x):
+        return quantize_reference(x, outer)
+    out = empty_quantized(rows, width, x.device, keep_unpacked)
+    _quantize_kernel[(rows,)](
+        x.contiguous(), outer, out.codes, out.scales, out.outer, out.unpacked,
+        width, padded_blocks(width), has_fp4_cores(x), num_warps=row_warps(width),
+    )  # fmt: skip
+    return out
+
+
+def unpack(rows: Quantized) -> Tensor:
+    """Code times block scale, [rows, K] BF16. It is exact."""
+    if rows.unpacked is not None:
+        return rows.unpacked
+    return unpack_reference(rows) if uses_reference(rows.codes) else _launch_unpack(rows, None)
+
+
+def dequantize(rows: Quantized) -> Tensor:
+    """The values that `rows` stand for, rounded to BF16."""
+    if uses_reference(rows.codes):
+        return (unpack_reference(rows).float() * rows.outer[:, None]).bfloat16()
+    return _launch_unpack(rows, rows.outer)
+
+
+def has_fp4_cores(x: Tensor) -> bool:
+    return kernel_path(x.device) is KernelPath.FP4_CORES
+
+
+def padded_blocks(width: int) -> int:
+    return triton.next_power_of_2(width // BLOCK)
+
+
+def empty_quantized(rows: int, width: int, device: torch.device, keep_unpacked: bool) -> Quantized:
+    keep_unpacked &= kernel_path(device) is KernelPath.BF16_CORES
+    return Quantized(
+        torch.empty(rows, width // 2, dtype=torch.uint8, device=device),
+        torch.empty(rows, width // BLOCK, dtype=torch.float8_e4m3fn, device=device),
+        torch.empty(rows, dtype=torch.float32, device=device),
+        torch.empty(rows, width, dtype=torch.bfloat16, device=device) if keep_unpacked else None,
+    )
+
+
+def _launch_unpack(rows: Quantized, outer: Tensor | None) -> Tensor:
+    count, width = rows.shape
+    out = torch.empty(count, width, dtype=torch.bfloat16, device=rows.codes.device)
+    _unpack_kernel[(count,)](
+        rows.codes, rows.scales, outer, out, width, padded_blocks(width),
+        num_warps=row_warps(width),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def block_columns(BLOCKS: tl.constexpr) -> tl.tensor:
+    """The columns of a row as [BLOCKS, 16]."""
+    return tl.arange(0, BLOCKS)[:, None] * 16 + tl.arange(0, 16)[None, :]
+
+
+@triton.jit
+def store_quantized(
+    x: tl.tensor, row: tl.tensor, given_outer: tl.tensor,
+    codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, unpacked: tl.tensor,
+    K: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Quantise one row, `x` [BLOCKS, 16] FP32 with zeros past K."""
+    # Magnitudes order as their bits do, and in that order a NaN wins and so reaches the output.
+    block_bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    if given_outer is None:
+        amax = tl.max(block_bits, 0).to(tl.float32, bitcast=True)
+        outer = tl.where(amax == 0, 1.0, tl.div_rn(amax, 6.0 * 448.0))
+    else:
+        outer = tl.load(given_outer + row)
+    scale = tl.div_rn(block_bits.to(tl.float32, bitcast=True), 6.0 * outer)
+    scale = tl.clamp(tl.where(scale == 0, 1.0, scale), 0.001953125, 448.0).to(tl.float8e4nv)
+    scaled = tl.div_rn(x, (scale.to(tl.float32) * outer)[:, None])
+
+    if NATIVE:
+        even, odd = tl.split(tl.reshape(tl.where(scaled == 0, 0.0, scaled), (BLOCKS, 8, 2)))
+        pairs = tl.inline_asm_elementwise(
+            "{.reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $1, $2; cvt.u32.u8 $0, pair;}",
+            "=r,f,f", [odd, even], tl.int32, True, 1,
+        )  # fmt: skip
+    else:
+        # Adding a number whose last place is the grid's step rounds to the grid, ties to even.
+        size = tl.minimum(tl.abs(scaled), 6.0)
+        binade = tl.maximum(size.to(tl.int32, bitcast=True) & 0x7F800000, 0x3F800000)
+        rounder = (binade + (22 << 23)).to(tl.float32, bitcast=True)
+        size = (size + rounder) - rounder
+        # Times 2**-126, the exponent and mantissa bits of an FP32 are those of the E2M1.
+        code = (size * 1.1754943508222875e-38).to(tl.int32, bitcast=True) >> 22
+        even, odd = tl.split(tl.reshape(tl.where(scaled < 0, code | 8, code), (BLOCKS, 8, 2)))
+        pairs = even | odd << 4
+        if unpacked is not None:
+            values = tl.where(scaled < 0, -size, size) * scale.to(tl.float32)[:, None]
+            columns = block_columns(BLOCKS)
+            tl.store(unpacked + row * K + columns, values.to(tl.bfloat16), columns < K)
+
+    block = tl.arange(0, BLOCKS)
+    pair = block[:, None] * 8 + tl.arange(0, 8)[None, :]
+    tl.store(codes + row * (K // 2) + pair, pairs.to(tl.uint8), (block < K // 16)[:, None])
+    tl.store(scales + row * (K // 16) + block, scale, block < K // 16)
+    tl.store(outers + row, outer)
+
+
+@triton.jit
+def load_unpacked(
+    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, K: tl.constexpr, BLOCKS: tl.constexpr
+) -> tl.tensor:
+    """One row's codes times their block scales, as [BLOCKS, 16] FP32."""
+    # Eight codes to a word, so that a thread's codes are those of one 16-byte BF16 access.
+    word = tl.arange(0, 2 * BLOCKS)
+    words = codes.to(tl.pointer_type(tl.int32)) + row * (K // 8) + word
+    code = tl.load(words, word < K // 8, 0)[:, None] >> (tl.arange(0, 8) * 4)[None, :]
+    tiny = ((code & 8) << 28 | (code & 7) << 22).to(tl.float32, bitcast=True)
+    scale = tl.load(scales + row * (K // 16) + word // 2, word < K // 8, 0.0).to(tl.float32)
+    return tl.reshape(tiny * 8.507059173023462e37 * scale[:, None], (BLOCKS, 16))
+
+
+@triton.jit
+def _quantize_kernel(
+    x: tl.tensor, given_outer: tl.tensor,
+    codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, unpacked: tl.tensor,
+    K: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    columns = block_columns(BLOCKS)
+    values = tl.load(x + row * K + columns, columns < K, 0.0).to(tl.float32)
+    store_quantized(values, row, given_outer, codes, scales, outers, unpacked, K, BLOCKS, NATIVE)
+
+
+@triton.jit
+def _unpack_kernel(
+    codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, out: tl.tensor,
+    K: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    values = load_unpacked(codes, scales, row, K, BLOCKS)
+    if outers is not None:
+        values *= tl.load(outers + row)
+    columns = block_columns(BLOCKS)
+    tl.store(out + row * K + columns, values.to(tl.bfloat16), columns < K)

@@ -1,0 +1,93 @@
+"""RMSNorm, FP32 inside and rounded once."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .backend import multiprocessors, uses_reference
+from .gradients import accumulate, widen
+from .tiles import row_warps
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Normalise the last axis of `x` [..., H] BF16, and also return `x` as the residual.
+
+    Using that residual lets the backward add both gradients in one pass. One program sums a
+    row's squares, in a tree that H alone fixes.
+    """
+    if uses_reference(x):
+        return rms_norm_reference(x.double(), weight, eps).to(x.dtype), x
+    return _RMSNorm.apply(x.contiguous(), weight, eps)
+
+
+def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * widen(weight)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        width, out = len(weight), torch.empty_like(x)
+        _forward_kernel[(x.numel() // width,)](
+            x, weight, out, eps, width, triton.next_power_of_2(width), num_warps=row_warps(width)
+        )
+        ctx.weight, ctx.eps = weight, eps
+        ctx.save_for_backward(x)
+        ctx.set_materialize_grads(False)
+        return out, x
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad: Tensor | None, residual_grad: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None, None]:
+        if grad is None:
+            return residual_grad, None, None
+        (x,), width = ctx.saved_tensors, len(ctx.weight)
+        programs = 4 * multiprocessors(x.device)
+        x_grad, partials = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
+        _backward_kernel[(programs,)](
+            x, ctx.weight, grad.contiguous(),
+            None if residual_grad is None else residual_grad.contiguous(),
+            x_grad, partials, x.numel() // width, ctx.eps, width, triton.next_power_of_2(width),
+            num_warps=2 * row_warps(width),
+        )  # fmt: skip
+        return x_grad, accumulate(ctx.weight, lambda total: total.add_(partials.sum(0))), None
+
+
+@triton.jit
+def _forward_kernel(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    EPS: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, PADDED)
+    at = tl.program_id(0).to(tl.int64) * H + column
+    values = tl.load(x + at, column < H, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < H, 0.0).to(tl.float32)
+    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / H + EPS) * gain, column < H)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward_kernel(
+    x: tl.tensor, weight: tl.tensor, grad: tl.tensor, residual_grad: tl.tensor,
+    x_grad: tl.tensor, partials: tl.tensor, rows: tl.int32,
+    EPS: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, PADDED)
+    gain = tl.load(weight + column, column < H, 0.0).to(tl.float32)
+    gain_grad = tl.zeros((PADDED,), tl.float32)
+    for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=3):
+        at = tl.cast(row, tl.int64) * H + column
+        values = tl.load(x + at, column < H, 0.0).to(tl.float32)
+        incoming = tl.load(grad + at, column < H, 0.0).to(tl.float32)
+        inverse = tl.rsqrt(tl.sum(values * values) / H + EPS)
+        normed = values * inverse
+        gain_grad += incoming * normed
+        incoming *= gain
+        result = (incoming - normed * (tl.sum(incoming * normed) / H)) * inverse
+        if residual_grad is not None:
+            result += tl.load(residual_grad + at, column < H, 0.0).to(tl.float32)
+        tl.store(x_grad + at, result, column < H)
+    tl.store(partials + tl.program_id(0) * H + column, gain_grad, column < H)

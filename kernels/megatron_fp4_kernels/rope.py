@@ -1,0 +1,189 @@
+"""RoPE on queries and keys, after their optional per-head RMSNorm. FP32 inside, rounded once."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .backend import multiprocessors, uses_reference
+from .gradients import accumulate
+from .rms_norm import rms_norm_reference
+
+# A fixed tile, so that the order of a head's sum does not follow the heads that a rank holds.
+_HEADS_PER_TILE = 32
+
+
+@functools.cache
+def rope_table(positions: int, head_dim: int, base: float, device: torch.device) -> Tensor:
+    """[positions, D] FP32: the cosines of a position's D / 2 angles, then their sines."""
+    frequencies = base ** -(torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim)
+    angles = torch.arange(positions, dtype=torch.float64)[:, None] * frequencies
+    return torch.cat((angles.cos(), angles.sin()), 1).to(device, torch.float32)
+
+
+def rope(
+    qkv: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """Rotate `qkv` [tokens, KV heads, queries + 2, D] BF16 by `positions` [tokens].
+
+    Each KV head's queries come first, then its key, then its value, which is only copied.
+    """
+    if uses_reference(qkv):
+        return rope_reference(qkv, positions, table, q_weight, k_weight, eps)
+    return _Rope.apply(qkv.contiguous(), positions, table, q_weight, k_weight, eps)
+
+
+def rope_reference(
+    qkv: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+) -> Tensor:
+    queries, key, value = qkv.double().split((qkv.shape[2] - 2, 1, 1), 2)
+    if q_weight is not None and k_weight is not None:
+        queries = rms_norm_reference(queries, q_weight, eps)
+        key = rms_norm_reference(key, k_weight, eps)
+    cos, sin = table[positions].double()[:, None, None].chunk(2, -1)
+    low, high = torch.cat((queries, key), 2).chunk(2, -1)
+    rotated = torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
+    return torch.cat((rotated, value), 2).to(qkv.dtype)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        positions: Tensor,
+        table: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        out, heads = torch.empty_like(qkv), qkv.shape[:3].numel()
+        _forward_kernel[(triton.cdiv(heads, _HEADS_PER_TILE),)](
+            qkv, positions, table, q_weight, k_weight, out, heads, eps, *qkv.shape[1:],
+            _HEADS_PER_TILE, enable_fp_fusion=False,
+        )  # fmt: skip
+        ctx.weights, ctx.eps = (q_weight, k_weight), eps
+        ctx.save_for_backward(None if q_weight is None else qkv, positions, table)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, positions, table = ctx.saved_tensors
+        grad, programs = grad.contiguous(), 4 * multiprocessors(grad.device)
+        qkv_grad = torch.empty_like(grad)
+        partials = grad.new_empty(programs, 2, grad.shape[3], dtype=torch.float32)
+        _backward_kernel[(programs,)](
+            qkv, positions, table, *ctx.weights, grad, qkv_grad, partials,
+            grad.shape[:3].numel(), ctx.eps, *grad.shape[1:], _HEADS_PER_TILE, num_warps=8,
+        )  # fmt: skip
+        if qkv is None:
+            return qkv_grad, None, None, None, None, None
+        q_total, k_total = partials.sum(0)
+        q_grad = accumulate(ctx.weights[0], lambda total: total.add_(q_total))
+        k_grad = accumulate(ctx.weights[1], lambda total: total.add_(k_total))
+        return qkv_grad, None, None, q_grad, k_grad, None
+
+
+@triton.jit
+def _load_halves(row: tl.tensor, real: tl.tensor, D: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    at = row + tl.arange(0, D // 2)[None, :]
+    return tl.load(at, real, 0.0).to(tl.float32), tl.load(at + D // 2, real, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(
+    row: tl.tensor, low: tl.tensor, high: tl.tensor, real: tl.tensor, D: tl.constexpr
+) -> None:
+    at = row + tl.arange(0, D // 2)[None, :]
+    tl.store(at, low, real)
+    tl.store(at + D // 2, high, real)
+
+
+@triton.jit
+def _gains(
+    q_weight: tl.tensor, k_weight: tl.tensor, is_key: tl.tensor, D: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    d = tl.arange(0, D // 2)[None, :]
+    low = tl.where(is_key, tl.load(k_weight + d), tl.load(q_weight + d))
+    high = tl.where(is_key, tl.load(k_weight + D // 2 + d), tl.load(q_weight + D // 2 + d))
+    return low.to(tl.float32), high.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _forward_kernel(
+    qkv: tl.tensor, positions: tl.tensor, table: tl.tensor,
+    q_weight: tl.tensor, k_weight: tl.tensor, out: tl.tensor, heads: tl.int32, EPS: tl.constexpr,
+    KV_HEADS: tl.constexpr, SLOTS: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    head = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    real, is_key, is_value = head < heads, head % SLOTS == SLOTS - 2, head % SLOTS == SLOTS - 1
+    x_low, x_high = _load_halves(qkv + head.to(tl.int64) * D, real, D)
+    position = tl.load(positions + head // (KV_HEADS * SLOTS), real, 0)
+    cos, sin = _load_halves(table + position * D, real, D)
+    low, high = x_low, x_high
+    if q_weight is not None:
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + EPS)
+        gain_low, gain_high = _gains(q_weight, k_weight, is_key, D)
+        low, high = low * inverse * gain_low, high * inverse * gain_high
+    _store_halves(
+        out + head.to(tl.int64) * D,
+        tl.where(is_value, x_low, low * cos - high * sin),
+        tl.where(is_value, x_high, high * cos + low * sin),
+        real, D,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _backward_kernel(
+    qkv: tl.tensor, positions: tl.tensor, table: tl.tensor,
+    q_weight: tl.tensor, k_weight: tl.tensor, grad: tl.tensor, qkv_grad: tl.tensor,
+    partials: tl.tensor, heads: tl.int32, EPS: tl.constexpr,
+    KV_HEADS: tl.constexpr, SLOTS: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    # A program's stride is a whole number of KV heads, so a lane stays a query, key or value.
+    stride = tl.num_programs(0) * TILE // SLOTS * SLOTS
+    lane = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    is_key, is_value = lane % SLOTS == SLOTS - 2, lane % SLOTS == SLOTS - 1
+    total_low = tl.zeros((TILE, D // 2), tl.float32)
+    total_high = tl.zeros((TILE, D // 2), tl.float32)
+    for base in range(0, heads, stride):
+        head = base + lane
+        real, at = (head < heads) & (lane < stride), head.to(tl.int64) * D
+        grad_low, grad_high = _load_halves(grad + at, real, D)
+        position = tl.load(positions + head // (KV_HEADS * SLOTS), real, 0)
+        cos, sin = _load_halves(table + position * D, real, D)
+        low, high = grad_low * cos + grad_high * sin, grad_high * cos - grad_low * sin
+        if q_weight is not None:
+            x_low, x_high = _load_halves(qkv + at, real, D)
+            squares = tl.sum(x_low * x_low + x_high * x_high, 1, keep_dims=True)
+            inverse = tl.rsqrt(squares / D + EPS)
+            x_low, x_high = x_low * inverse, x_high * inverse
+            total_low += low * x_low
+            total_high += high * x_high
+            gain_low, gain_high = _gains(q_weight, k_weight, is_key, D)
+            low, high = low * gain_low, high * gain_high
+            along = tl.sum(low * x_low + high * x_high, 1, keep_dims=True) / D
+            low, high = (low - x_low * along) * inverse, (high - x_high * along) * inverse
+        low, high = tl.where(is_value, grad_low, low), tl.where(is_value, grad_high, high)
+        _store_halves(qkv_grad + at, low, high, real, D)
+    for part in tl.static_range(2):
+        chosen = is_key if part else ~(is_key | is_value)
+        _store_halves(
+            partials + (tl.program_id(0) * 2 + part) * D,
+            tl.sum(tl.where(chosen, total_low, 0.0), 0, keep_dims=True),
+            tl.sum(tl.where(chosen, total_high, 0.0), 0, keep_dims=True),
+            True, D,
+        )  # fmt: skip

@@ -1,0 +1,132 @@
+"""A start-up check of every forward operator on the card at hand.
+
+That these kernels keep their bits across batch sizes was measured on Hopper only, and a new
+card, driver or compiler could break it without a sound.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .attention import PagedCache, Sequences, append_to_cache, packed_attention, paged_attention
+from .backend import KernelPath, using_path
+from .combine import combine
+from .grouped_gemm import empty_weights, grouped_gemm
+from .grouping import group_by_expert
+from .linear import linear
+from .logprobs import CHUNK, token_logprobs
+from .quantize import dequantize, quantize
+from .residual import add_residual
+from .rms_norm import rms_norm
+from .rope import rope, rope_table
+from .routing import route
+from .sampling import sample
+from .swiglu import swiglu_quantized
+from .tiles import KEY_BLOCK
+
+_TOLERANCE = 1e-2
+_EXPERTS = 4
+
+# The operator's rows for the first `count` rows of its fixed input.
+Operator = Callable[[int], Tensor]
+
+
+@dataclass(frozen=True)
+class OperatorShape:
+    hidden: int
+    expert_width: int
+    kv_heads: int
+    queries: int
+    head_dim: int
+
+
+def check_operators(shape: OperatorShape, device: torch.device, rows: int = 1024) -> list[str]:
+    """What is wrong with the current kernel path: one line an operator, and none if all is well.
+
+    Each must be close to its reference, and give a row the same bits in batches of any size.
+    """
+    failures = []
+    with torch.no_grad():
+        for name, operator in _operators(shape, device, rows):
+            try:
+                failure = _check(operator, rows)
+            except Exception as error:  # A kernel that does not compile has failed too.
+                failure = f"raised {type(error).__name__}: {error}"
+            if failure:
+                failures.append(f"{name} {failure}")
+    return failures
+
+
+def _check(operator: Operator, rows: int) -> str | None:
+    whole = operator(rows)
+    with using_path(KernelPath.REFERENCE):
+        expected = operator(rows).double()
+    error = float((whole.double() - expected).norm() / expected.norm())
+    if not error < _TOLERANCE:
+        return f"is {error:.1e} from its reference"
+    for count in (1, rows // 32 + 1, rows // 8 + 1):
+        if not torch.equal(operator(count), whole[:count]):
+            return f"gives other bits for {count} rows than for {rows}"
+    return None
+
+
+def _operators(
+    shape: OperatorShape, device: torch.device, rows: int
+) -> Iterator[tuple[str, Operator]]:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def randn(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, device=device).bfloat16()
+
+    x, gain, dense = randn(rows, shape.hidden), randn(shape.hidden), randn(4 * rows, shape.hidden)
+    matrices = randn(_EXPERTS, 2 * shape.expert_width, shape.hidden)
+    gate_up, logits = randn(rows, 2 * shape.expert_width), randn(rows, 2 * CHUNK).float()
+    qkv = randn(rows, shape.kv_heads, shape.queries + 2, shape.head_dim)
+    head_gain, table = randn(shape.head_dim), rope_table(rows, shape.head_dim, 1e4, device)
+    index, on_host = torch.arange(rows, device=device), torch.arange(rows)
+    ids = (index[:, None] % _EXPERTS).int()
+    slots = torch.stack((index, index // 2), 1).int()
+
+    def experts(count: int) -> Tensor:
+        weights = empty_weights((_EXPERTS, 2 * shape.expert_width, shape.hidden), device, True)
+        weights.quantize_from(matrices)
+        groups = group_by_expert(ids[:count], _EXPERTS)
+        return grouped_gemm(quantize(x[:count]), weights, groups, gather=True)[groups.positions]
+
+    def attention(count: int) -> Tensor:
+        if count == rows:
+            return packed_attention(qkv, Sequences.whole([rows], device), shape.head_dim**-0.5)
+        return _prefill_then_decode(qkv[:count], shape.head_dim**-0.5)
+
+    yield "linear", lambda n: linear(x[:n], dense, torch.float32)
+    yield "RMSNorm", lambda n: rms_norm(x[:n], gain, 1e-6)[0]
+    yield "residual", lambda n: add_residual(x[:n], dense[:n], 0.22)
+    yield "RoPE", lambda n: rope(qkv[:n], index[:n], table, head_gain, head_gain, 1e-6)
+    yield "attention", attention
+    yield "routing", lambda n: route(logits[:n], 2, True)[0]
+    yield "quantiser", lambda n: dequantize(quantize(x[:n]))
+    yield "expert GEMM", experts
+    yield "SwiGLU", lambda n: dequantize(swiglu_quantized(gate_up[:n]))
+    yield "combine", lambda n: combine(x, slots[:n], logits[:n, :2].contiguous())
+    yield "log-probs", lambda n: token_logprobs(logits[:n], index[:n] % CHUNK, 0.7, CHUNK + 9)
+    # So cold that FP32 and float64 noise cannot pick different tokens.
+    yield "sampling", lambda n: sample(logits[:n], on_host[:n], on_host[:n], 1e3, CHUNK + 9)
+
+
+def _prefill_then_decode(qkv: Tensor, scale: float) -> Tensor:
+    tokens, device = len(qkv), qkv.device
+    pages = torch.arange(tokens // KEY_BLOCK + 1, dtype=torch.int32, device=device)
+    keys, values = qkv.new_empty(2, len(pages), KEY_BLOCK, qkv.shape[1], qkv.shape[3])
+    addresses = torch.tensor([keys.data_ptr(), values.data_ptr()], device=device)
+    cache, position = (
+        PagedCache(keys, values, addresses, pages[None]),
+        torch.arange(tokens).to(device),
+    )
+    append_to_cache(qkv, cache, position // KEY_BLOCK, position % KEY_BLOCK)
+    prompt = Sequences.whole([tokens], device)
+    out = paged_attention(qkv, prompt, scale, cache)
+    step = Sequences(Sequences.whole([1], device).starts, None, prompt.contexts)
+    out[-1:] = paged_attention(qkv[-1:], step, scale, cache)
+    return out

@@ -1,0 +1,138 @@
+"""The weight layout for BF16 tensor cores: a shift and a mask turn a code into a BF16.
+
+Matrices are cut into tiles of 64 rows by 128 columns, each contiguous. Word j of a tile's row
+holds the codes of columns j, j + 32, j + 64 and j + 96:
+
+    bit     15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
+    code     0   3   3   1   3   3   2   0   0   0   1   1   1   2   2   2
+    role     s   s   e   s   e   m   s   e   e   m   e   e   m   e   e   m
+
+Sign at bit 15 and magnitude at bits 8 to 6 is the BF16 of the code times 2**-126. A scale's byte
+is bits 11 to 4 of the BF16 of the scale times 2**118, whose top four bits are always 0x7. So their
+product is the unpacked value over 256, exactly, and the GEMM's epilogue takes the 256 back.
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .nvfp4 import pack_nibbles
+from .weights import PackedWeights
+
+TILE_ROWS, TILE_COLUMNS = 64, 128
+_SCALE_BIAS = 2.0**118
+
+
+class ShiftMaskWeights(PackedWeights):
+    """words: [experts, row tiles, column tiles, 64, 32] int16; scales: [..., 64, 8] uint8."""
+
+    def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
+        super().__init__(shape, device)
+        # An even number of row tiles, as a GEMM program may take two.
+        row_tiles = 2 * triton.cdiv(shape[1], 2 * TILE_ROWS)
+        self.tiles = (shape[0], row_tiles, triton.cdiv(shape[2], TILE_COLUMNS))
+        self.words = torch.zeros(*self.tiles, TILE_ROWS, 32, dtype=torch.int16, device=device)
+        self.scales = torch.zeros(*self.tiles, TILE_ROWS, 8, dtype=torch.uint8, device=device)
+
+    def unpack(self) -> Tensor:
+        out = torch.empty(self.shape, dtype=torch.bfloat16, device=self.words.device)
+        _unpack_kernel[self.tiles[::-1]](self.words, self.scales, out, *self.shape[1:])
+        return out
+
+    def _store_blocks(self, codes: Tensor, scales: Tensor) -> None:
+        _pack_kernel[self.tiles[::-1]](codes, scales, self.words, self.scales, *self.shape[1:])
+
+    def _load_blocks(self) -> tuple[Tensor, Tensor]:
+        words = self.words
+        codes = [(words >> (12 - 3 * i) & 8) | (words >> (6 - 3 * i) & 7) for i in range(3)]
+        codes.append((words >> 11 & 12) | (words >> 10 & 3))
+        scales = (self.scales.short() << 4 | 0x7000).view(torch.bfloat16) / _SCALE_BIAS
+        return (
+            pack_nibbles(self._untile(torch.cat(codes, -1).byte(), self.shape[2])),
+            self._untile(scales, self.shape[2] // 16).to(torch.float8_e4m3fn),
+        )
+
+    def _untile(self, tiles: Tensor, width: int) -> Tensor:
+        matrices = tiles.transpose(2, 3).flatten(3).flatten(1, 2)
+        crop = (0, width - matrices.shape[2], 0, self.shape[1] - matrices.shape[1])
+        return F.pad(matrices, crop).flatten(0, 1)
+
+
+@triton.jit
+def tile_rows(expert: tl.tensor, n: tl.tensor, N: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+    """Where rows `n` of a matrix start, in rows of tiles. The next 128 columns are 64 further."""
+    ROW_TILES: tl.constexpr = (N + 127) // 128 * 2
+    return (expert.to(tl.int64) * ROW_TILES + n // 64) * ((K + 127) // 128 * 64) + n % 64
+
+
+@triton.jit
+def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The unpacked values over 256 of tile rows `rows`, as [rows, 128] BF16."""
+    ROWS: tl.constexpr = rows.shape[0]
+    first, second, third, fourth = tl.inline_asm_elementwise(
+        """{.reg .b32 t, u;
+        and.b32 $0, $4, 0x81C081C0;
+        shl.b32 t, $4, 3; and.b32 $1, t, 0x81C081C0;
+        shl.b32 t, $4, 6; and.b32 $2, t, 0x81C081C0;
+        shl.b32 t, $4, 1; and.b32 u, t, 0x80008000;
+        shr.b32 t, $4, 5; and.b32 t, t, 0x01000100; or.b32 u, u, t;
+        shr.b32 t, $4, 4; and.b32 t, t, 0x00C000C0; or.b32 $3, u, t;}""",
+        "=&r,=&r,=&r,=&r,r",
+        [tl.load(words + rows[:, None] * 32 + tl.arange(0, 32)[None, :])],
+        (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
+    )  # fmt: skip
+    scale = tl.inline_asm_elementwise(
+        """{.reg .b32 t, u;
+        prmt.b32 t, $2, 0, 0x4140; prmt.b32 u, $2, 0, 0x4342;
+        mad.lo.u32 $0, t, 16, 0x70007000; mad.lo.u32 $1, u, 16, 0x70007000;}""",
+        "=r,=r,r",
+        [tl.load(scales + rows[:, None] * 8 + tl.arange(0, 8)[None, :])],
+        tl.bfloat16, True, 4,
+    )  # fmt: skip
+    quarters = tl.join(tl.join(first, second), tl.join(third, fourth))
+    codes = tl.reshape(tl.permute(quarters, (0, 3, 2, 1)), (ROWS, 8, 16))
+    return tl.reshape(codes * scale[:, :, None], (ROWS, 128))
+
+
+@triton.jit
+def _unpack_kernel(
+    words: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr
+) -> None:
+    expert = tl.program_id(2)
+    n = tl.program_id(1) * 64 + tl.arange(0, 64)
+    k = tl.program_id(0) * 128 + tl.arange(0, 128)
+    values = load_weights(words, scales, tile_rows(expert, n, N, K) + tl.program_id(0) * 64)
+    target = out + (expert.to(tl.int64) * N + n[:, None]) * K + k[None, :]
+    tl.store(target, values * 256.0, (n < N)[:, None] & (k < K)[None, :])
+
+
+@triton.jit
+def _load_quarter(rows: tl.tensor, real: tl.tensor, first: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    pair = first // 2 + tl.arange(0, 16)[None, :]
+    pairs = tl.load(rows + pair, real & (pair < K // 2), 0).to(tl.int32)
+    return tl.interleave(pairs & 15, pairs >> 4)
+
+
+@triton.jit
+def _pack_kernel(
+    codes: tl.tensor, plain_scales: tl.tensor, words: tl.tensor, scales: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    expert, first = tl.program_id(2), tl.program_id(0) * 128
+    n = tl.program_id(1) * 64 + tl.arange(0, 64)
+    source, real = (expert.to(tl.int64) * N + n)[:, None], (n < N)[:, None]
+    target = (tile_rows(expert, n, N, K) + tl.program_id(0) * 64)[:, None]
+
+    code = _load_quarter(codes + source * (K // 2), real, first + 96, K)
+    word = (code & 12) << 11 | (code & 3) << 10
+    for i in tl.static_range(3):
+        code = _load_quarter(codes + source * (K // 2), real, first + 32 * i, K)
+        word |= (code & 8) << (12 - 3 * i) | (code & 7) << (6 - 3 * i)
+    tl.store(words + target * 32 + tl.arange(0, 32)[None, :], word.to(tl.int16))
+
+    block = first // 16 + tl.arange(0, 8)[None, :]
+    scale = tl.load(plain_scales + source * (K // 16) + block, real & (block < K // 16), 0.0)
+    biased = (scale.to(tl.float32) * 3.3230699894622897e35).to(tl.int32, bitcast=True)
+    tl.store(scales + target * 8 + tl.arange(0, 8)[None, :], (biased >> 20).to(tl.uint8))

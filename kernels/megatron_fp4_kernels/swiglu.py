@@ -1,0 +1,133 @@
+"""SwiGLU between the experts' GEMMs: FP32 inside, rounded once to BF16, then maybe quantised."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .backend import uses_reference
+from .grouping import Groups
+from .nvfp4 import Quantized, quantize_reference
+from .quantize import (
+    block_columns,
+    dequantize,
+    empty_quantized,
+    has_fp4_cores,
+    load_unpacked,
+    padded_blocks,
+    store_quantized,
+)
+from .tiles import row_warps
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """`silu(gate) * up` for `gate_up` [rows, 2 * I] BF16, as [rows, I] BF16."""
+    if uses_reference(gate_up):
+        return _reference(gate_up.double()).bfloat16()
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _forward_kernel[(rows,)](
+        gate_up, None, None, None, out, width, padded_blocks(width), False,
+        num_warps=row_warps(width),
+    )  # fmt: skip
+    return out
+
+
+def swiglu_quantized(gate_up: Tensor) -> Quantized:
+    """`quantize(swiglu(gate_up))` in one pass."""
+    if uses_reference(gate_up):
+        return quantize_reference(swiglu(gate_up))
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = empty_quantized(rows, width, gate_up.device, keep_unpacked=True)
+    _forward_kernel[(rows,)](
+        gate_up, out.codes, out.scales, out.outer, out.unpacked, width, padded_blocks(width),
+        has_fp4_cores(gate_up), num_warps=row_warps(width),
+    )  # fmt: skip
+    return out
+
+
+def swiglu_backward(
+    grad: Tensor, gate_up: Tensor, quantized: Quantized | None, weights: Tensor, groups: Groups
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward of `weights[slot] * hidden`, where `hidden` is `quantized` or the SwiGLU itself.
+
+    The routing weights [tokens, top_k] FP32 scale an expert's output, but commute with its last
+    GEMM. Taking their gradient here means that the outputs, which are wider, need not be saved.
+    Returns the gradients of `gate_up` and `weights`, and the weighted `hidden` [rows, I] BF16.
+    """
+    weights_grad = torch.zeros_like(weights)
+    if uses_reference(grad):
+        row_weights = weights.flatten()[groups.slots, None].double()
+        with torch.enable_grad():
+            wide = gate_up.double().requires_grad_()
+            exact = _reference(wide)
+            (gate_up_grad,) = torch.autograd.grad(exact, wide, grad * row_weights)
+        hidden = (
+            exact.detach().bfloat16() if quantized is None else dequantize(quantized)
+        ).double()
+        real = slice(int(groups.offsets[-1]))
+        weights_grad.view(-1)[groups.slots[real]] = (grad * hidden).sum(1).float()[real]
+        return gate_up_grad.bfloat16(), weights_grad, (hidden * row_weights).bfloat16()
+    gate_up_grad, weighted, width = torch.empty_like(gate_up), torch.empty_like(grad), grad.shape[1]
+    packed = (quantized.codes, quantized.scales, quantized.outer) if quantized else (None,) * 3
+    _backward_kernel[(len(grad),)](
+        grad, gate_up, *packed, weights, groups.slots, groups.offsets, gate_up_grad, weights_grad,
+        weighted, len(groups.offsets) - 1, width, padded_blocks(width),
+        num_warps=2 * row_warps(width),
+    )  # fmt: skip
+    return gate_up_grad, weights_grad, weighted
+
+
+def _reference(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+@triton.jit
+def _load_gate_up(
+    gate_up: tl.tensor, row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    at = gate_up + row * (2 * WIDTH) + columns
+    gate = tl.load(at, columns < WIDTH, 0.0).to(tl.float32)
+    return gate, tl.load(at + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _forward_kernel(
+    gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), block_columns(BLOCKS)
+    gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
+    hidden = (gate * tl.sigmoid(gate) * up).to(tl.bfloat16)
+    if codes is None:
+        tl.store(out + row * WIDTH + columns, hidden, columns < WIDTH)
+    else:
+        wide = hidden.to(tl.float32)
+        store_quantized(wide, row, None, codes, scales, outers, out, WIDTH, BLOCKS, NATIVE)
+
+
+@triton.jit
+def _backward_kernel(
+    grad: tl.tensor, gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, outers: tl.tensor,
+    weights: tl.tensor, slots: tl.tensor, offsets: tl.tensor,
+    gate_up_grad: tl.tensor, weights_grad: tl.tensor, weighted: tl.tensor,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), block_columns(BLOCKS)
+    inside = columns < WIDTH
+    gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
+    incoming = tl.load(grad + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    slot = tl.load(slots + row)
+    weight = tl.load(weights + slot)
+    sigmoid = tl.sigmoid(gate)
+    if codes is None:
+        hidden = (gate * sigmoid * up).to(tl.bfloat16).to(tl.float32)
+    else:
+        hidden = load_unpacked(codes, scales, row, WIDTH, BLOCKS) * tl.load(outers + row)
+    tl.store(weighted + row * WIDTH + columns, hidden * weight, inside)
+    scaled, target = incoming * weight * sigmoid, gate_up_grad + row * (2 * WIDTH) + columns
+    tl.store(target, scaled * up * (1 + gate * (1 - sigmoid)), inside)
+    tl.store(target + WIDTH, scaled * gate, inside)
+    tl.store(weights_grad + slot, tl.sum(incoming * hidden), row < tl.load(offsets + EXPERTS))

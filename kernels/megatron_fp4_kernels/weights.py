@@ -1,0 +1,81 @@
+"""Expert weights in NVFP4, in the layout that the device's GEMM reads."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from .nvfp4 import BLOCK, Quantized, check_width, outer_scale
+from .quantize import quantize, unpack
+
+
+class PackedWeights(ABC):
+    """A stack of [N, K] matrices with one outer scale each, in `outer` [experts] FP32.
+
+    Every update is in place, so captured CUDA graphs follow it.
+    """
+
+    def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
+        check_width(shape[2])
+        self.shape = shape
+        self.outer = torch.ones(shape[0], device=device)
+
+    def quantize_from(self, weights: Tensor) -> None:
+        """Quantise `weights` [experts, N, K] BF16."""
+        low, high = weights.flatten(1).aminmax(dim=1)
+        outer = outer_scale(torch.maximum(-low, high)).repeat_interleave(self.shape[1])
+        self.store(quantize(weights.flatten(0, 1), outer, keep_unpacked=False))
+
+    def store(self, rows: Quantized) -> None:
+        """Take over `rows` [experts * N, K], in which a matrix's rows share their outer scale."""
+        self.outer.copy_(rows.outer[:: self.shape[1]])
+        self._store_blocks(rows.codes, rows.scales)
+
+    def load(self) -> Quantized:
+        """What `store` was given."""
+        return Quantized(*self._load_blocks(), self.outer.repeat_interleave(self.shape[1]))
+
+    @abstractmethod
+    def unpack(self) -> Tensor:
+        """Code times block scale, [experts, N, K] BF16."""
+
+    @abstractmethod
+    def _store_blocks(self, codes: Tensor, scales: Tensor) -> None: ...
+
+    @abstractmethod
+    def _load_blocks(self) -> tuple[Tensor, Tensor]: ...
+
+
+class RowMajorWeights(PackedWeights):
+    """The format's own layout, which FP4 tensor cores read."""
+
+    def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
+        super().__init__(shape, device)
+        rows, width = shape[0] * shape[1], shape[2]
+        self.codes = torch.zeros(rows, width // 2, dtype=torch.uint8, device=device)
+        self.scales = torch.zeros(rows, width // BLOCK, dtype=torch.float8_e4m3fn, device=device)
+
+    def unpack(self) -> Tensor:
+        return unpack(self.load()).view(self.shape)
+
+    def _store_blocks(self, codes: Tensor, scales: Tensor) -> None:
+        self.codes.copy_(codes)
+        self.scales.copy_(scales)
+
+    def _load_blocks(self) -> tuple[Tensor, Tensor]:
+        return self.codes, self.scales
+
+
+class CachedWeights(RowMajorWeights):
+    """The reference path's layout. Unpacking is slow there, so it is done once per update."""
+
+    _unpacked: Tensor | None = None
+
+    def unpack(self) -> Tensor:
+        if self._unpacked is None:
+            self._unpacked = super().unpack()
+        return self._unpacked
+
+    def _store_blocks(self, codes: Tensor, scales: Tensor) -> None:
+        super()._store_blocks(codes, scales)
+        self._unpacked = None

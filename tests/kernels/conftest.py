@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from megatron_fp4_kernels.backend import KernelPath, kernel_path, using_path
+from tests.support.numbers import DEVICE, GPU
+
+
+def _use(path):
+    if GPU and path is KernelPath.FP4_CORES and kernel_path(DEVICE) is not path:
+        pytest.skip("this card has no FP4 tensor cores")
+    with using_path(path), np.errstate(all="ignore"):
+        yield path
+
+
+@pytest.fixture(params=[KernelPath.REFERENCE, KernelPath.BF16_CORES], ids=lambda path: path.name)
+def path(request):
+    """The reference, then the kernel: on the GPU if there is one, else in Triton's interpreter."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=list(KernelPath), ids=lambda path: path.name)
+def fp4_path(request):
+    yield from _use(request.param)

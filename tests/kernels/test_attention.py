@@ -1,0 +1,87 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron_fp4_kernels.attention import (
+    PagedCache,
+    Sequences,
+    append_to_cache,
+    packed_attention,
+    paged_attention,
+)
+from tests.support.numbers import (
+    BF16_ROUNDING,
+    DEVICE,
+    GPU,
+    assert_gradients_match,
+    randn,
+    relative_error,
+    wide,
+)
+
+LENGTHS = [1, 150, 64, 37] + [1100] * GPU
+HEADS = [(2, 3, 16), (1, 1, 32)] + [(4, 8, 128), (8, 2, 64)] * GPU
+PAGE = 128
+
+
+def stock_attention(qkv, scale):
+    outputs = []
+    for part in qkv.split(LENGTHS):
+        q, k, v = part.permute(1, 2, 0, 3).split((part.shape[2] - 2, 1, 1), 1)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        outputs.append(out.permute(2, 0, 1, 3))
+    return torch.cat(outputs)
+
+
+def poisoned_cache(kv_heads, head_dim):
+    most = -(-max(LENGTHS) // PAGE)
+    shape = (2, len(LENGTHS) * most, PAGE, kv_heads, head_dim)
+    keys, values = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=DEVICE)
+    pages = torch.randperm(len(keys), dtype=torch.int32).view(-1, most).to(DEVICE)
+    addresses = torch.tensor([keys.data_ptr(), values.data_ptr()], device=DEVICE)
+    return PagedCache(keys, values, addresses, pages)
+
+
+def run_chunk(qkv, cache, begins, ends, scale, decode=False):
+    """Append and attend positions `begins` to `ends` of each sequence; also give their tokens."""
+    ranges = [torch.arange(begin, end) for begin, end in zip(begins, ends, strict=True)]
+    lengths = [len(positions) for positions in ranges]
+    sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(DEVICE)
+    position = torch.cat(ranges).to(DEVICE)
+    tokens = Sequences.whole(LENGTHS, DEVICE).starts[sequence] + position
+    append_to_cache(qkv[tokens], cache, cache.pages[sequence, position // PAGE], position % PAGE)
+    contexts = torch.tensor(ends, dtype=torch.int32, device=DEVICE)
+    starts = Sequences.whole(lengths, DEVICE).starts
+    sequences = Sequences(starts, None if decode else lengths, contexts)
+    return paged_attention(qkv[tokens], sequences, scale, cache), tokens
+
+
+@pytest.mark.parametrize(("kv_heads", "queries", "head_dim"), HEADS)
+def test_values_and_gradients_agree_with_float64(path, kv_heads, queries, head_dim):
+    qkv = randn(sum(LENGTHS), kv_heads, queries + 2, head_dim).requires_grad_()
+    leaf, scale = wide(qkv), head_dim**-0.5
+    out, expected = (
+        packed_attention(qkv, Sequences.whole(LENGTHS, DEVICE), scale),
+        stock_attention(leaf, scale),
+    )
+    assert relative_error(out, expected) < BF16_ROUNDING
+    assert_gradients_match(out, [qkv], expected, [leaf])
+
+
+@pytest.mark.parametrize(("kv_heads", "queries", "head_dim"), HEADS)
+def test_chunked_prefill_and_decode_have_the_packed_bits(path, kv_heads, queries, head_dim):
+    qkv, scale = randn(sum(LENGTHS), kv_heads, queries + 2, head_dim), head_dim**-0.5
+    packed = packed_attention(qkv, Sequences.whole(LENGTHS, DEVICE), scale)
+    cache = poisoned_cache(kv_heads, head_dim)
+    steps = 30 if GPU else 2
+    cuts = [[0] * len(LENGTHS), [length // 7 for length in LENGTHS]]
+    cuts += [[max(length - left, 0) for length in LENGTHS] for left in range(steps, -1, -1)]
+    for index, (begins, ends) in enumerate(zip(cuts, cuts[1:], strict=False)):
+        out, tokens = run_chunk(qkv, cache, begins, ends, scale, decode=index >= 2)
+        assert torch.equal(out, packed[tokens])
+
+
+def test_a_head_keeps_its_bits_on_a_rank_that_holds_fewer(path):
+    qkv, sequences = randn(sum(LENGTHS), 2, 6, 32), Sequences.whole(LENGTHS, DEVICE)
+    share = packed_attention(qkv[:, 1:, 2:].contiguous(), sequences, 0.2)
+    assert torch.equal(share, packed_attention(qkv, sequences, 0.2)[:, 1:, 2:])

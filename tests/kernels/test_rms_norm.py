@@ -1,0 +1,18 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron_fp4_kernels.rms_norm import rms_norm
+from tests.support.numbers import BF16_ROUNDING, assert_gradients_match, randn, relative_error, wide
+
+
+@pytest.mark.parametrize("width", [48, 2048])
+def test_values_and_gradients_agree_with_float64(path, width):
+    x, weight = randn(19, 1, width).requires_grad_(), randn(width).requires_grad_()
+    leaves = wide(x), wide(weight)
+    out, residual = rms_norm(x, weight, 1e-2)
+    expected = F.rms_norm(leaves[0], (width,), leaves[1], 1e-2)
+    assert relative_error(out, expected) < BF16_ROUNDING / 2
+    assert torch.equal(rms_norm(x[5:6], weight, 1e-2)[0], out[5:6])
+    both, wide_both = torch.cat((out, residual)), torch.cat((expected, leaves[0]))
+    assert_gradients_match(both, (x, weight), wide_both, leaves)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron_fp4_kernels.rope import rope, rope_table
+from tests.support.numbers import (
+    BF16_ROUNDING,
+    DEVICE,
+    assert_gradients_match,
+    randn,
+    relative_error,
+    wide,
+)
+
+
+def rotate_as_complex_numbers(x, positions):
+    half = x.shape[-1] // 2
+    angles = positions[:, None] * 1e4 ** -(torch.arange(half, device=DEVICE).double() / half)
+    turned = torch.complex(x[..., :half], x[..., half:]) * (1j * angles).exp()[:, None, None]
+    return torch.cat((turned.real, turned.imag), -1)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("queries", "head_dim"), [(1, 16), (8, 128)])
+def test_values_and_gradients_agree_with_float64(path, queries, head_dim, normed):
+    qkv = randn(37, 2, queries + 2, head_dim).requires_grad_()
+    gains = [randn(head_dim).requires_grad_() if normed else None for _ in "qk"]
+    positions, table = (
+        torch.randint(500, (37,), device=DEVICE),
+        rope_table(500, head_dim, 1e4, DEVICE),
+    )
+    inputs = [qkv, *gains] if normed else [qkv]
+    leaves = [wide(tensor) for tensor in inputs]
+    q, k, v = leaves[0].split((queries, 1, 1), 2)
+    if normed:
+        q, k = (
+            F.rms_norm(x, (head_dim,), g, 1e-6) for x, g in zip((q, k), leaves[1:], strict=True)
+        )
+    expected = torch.cat((rotate_as_complex_numbers(torch.cat((q, k), 2), positions), v), 2)
+
+    out = rope(qkv, positions, table, *gains, 1e-6)
+    assert relative_error(out, expected) < BF16_ROUNDING / 2
+    assert torch.equal(rope(qkv[3:4, 1:], positions[3:4], table, *gains, 1e-6), out[3:4, 1:])
+    assert_gradients_match(out, inputs, expected, leaves)

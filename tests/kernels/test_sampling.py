@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from megatron_fp4_kernels.backend import KernelPath, using_path
+from megatron_fp4_kernels.sampling import sample, truncate
+from tests.support.numbers import DEVICE, GPU, randn
+
+
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_draws_follow_the_softmax_and_never_hit_padding(varied):
+    draws = 40_000
+    logits = torch.tensor([1.0, 0.0, -1.0, 0.5, 50.0], device=DEVICE).repeat(draws, 1)
+    keys = [torch.arange(draws), torch.full((draws,), 7)]
+    tokens = sample(logits, *(keys if varied == "seeds" else keys[::-1]), 2.0, 4)
+    expected = (logits[0, :4] * 2).softmax(0) * draws
+    chi_square = ((tokens.bincount() - expected) ** 2 / expected).sum()
+    assert chi_square < 16.3  # 99.9% of fair draws, at 3 degrees of freedom
+
+
+def test_the_kernel_draws_the_references_tokens():
+    rows = 256 if GPU else 12
+    logits = randn(rows, 9216, dtype=torch.float32)
+    keys = torch.randint(2**63 - 1, (rows,)), torch.randint(999, (rows,))
+    with using_path(KernelPath.REFERENCE):
+        expected = sample(logits, *keys, 1.5, 9000)
+    with using_path(KernelPath.BF16_CORES):
+        assert torch.equal(sample(logits, *keys, 1.5, 9000), expected)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"),
+    [(2, 1.0, [1, 3]), (0, 0.45, [1]), (0, 0.85, [0, 1, 3]), (2, 0.6, [1]), (9, 1.0, [0, 1, 2, 3])],
+)
+def test_truncation_keeps_the_head_of_the_distribution(top_k, top_p, kept):
+    logits = torch.tensor([[0.15, 0.5, 0.05, 0.3]], device=DEVICE).log()
+    assert truncate(logits, 1.0, 4, top_k, top_p)[0].isfinite().nonzero().flatten().tolist() == kept

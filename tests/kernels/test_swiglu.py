@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from megatron_fp4_kernels.grouping import group_by_expert
+from megatron_fp4_kernels.nvfp4 import quantize_reference, unpack_reference
+from megatron_fp4_kernels.quantize import dequantize, unpack
+from megatron_fp4_kernels.swiglu import swiglu, swiglu_backward, swiglu_quantized
+from tests.support.numbers import BF16_ROUNDING, DEVICE, randn, relative_error, wide
+
+
+def formula(gate_up):
+    gate, up = gate_up.chunk(2, -1)
+    return gate / (1 + (-gate).exp()) * up
+
+
+@pytest.mark.parametrize("width", [48, 768])
+def test_the_fused_quantiser_sees_the_rounded_swiglu(fp4_path, width):
+    gate_up = randn(7, 2 * width, scale=3)
+    hidden, rows = swiglu(gate_up), swiglu_quantized(gate_up)
+    assert relative_error(hidden, formula(gate_up.double())) < BF16_ROUNDING / 2
+    expected = quantize_reference(hidden.cpu())
+    assert torch.equal(rows.codes.cpu(), expected.codes)
+    assert torch.equal(unpack(rows).cpu(), unpack_reference(expected))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_backward_agrees_with_float64_and_ignores_spare_rows(path, quantized):
+    ids = torch.tensor([[1, 0], [-1, 1], [0, -1]], dtype=torch.int32, device=DEVICE)
+    groups, weights = group_by_expert(ids, 2), torch.rand(3, 2, device=DEVICE)
+    gate_up, grad = randn(6, 96), randn(6, 48)
+    gate_up[4:], grad[4:] = torch.nan, torch.nan
+    rows = swiglu_quantized(gate_up).packed() if quantized else None
+    leaves = wide(gate_up[:4]), wide(weights)
+    hidden = formula(leaves[0])
+    if quantized:
+        hidden = hidden + (dequantize(rows)[:4] - hidden).detach()
+    expected = hidden * leaves[1].flatten()[groups.slots[:4], None]
+    wanted = torch.autograd.grad(expected, leaves, grad[:4].double())
+
+    gate_up_grad, weights_grad, weighted = swiglu_backward(grad, gate_up, rows, weights, groups)
+    assert relative_error(weighted[:4], expected) < BF16_ROUNDING
+    assert relative_error(gate_up_grad[:4], wanted[0]) < BF16_ROUNDING
+    assert relative_error(weights_grad, wanted[1]) < BF16_ROUNDING

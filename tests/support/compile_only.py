@@ -1,0 +1,127 @@
+"""Compile every kernel for a card that is not here: `python -m tests.support.compile_only 100`.
+
+The launchers run on CPU tensors at Qwen3-30B-A3B's shape, and each launch only compiles. One
+JSON line a kernel goes to standard output.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from megatron_fp4_kernels import tiles
+from megatron_fp4_kernels.attention import (
+    PagedCache,
+    Sequences,
+    append_to_cache,
+    packed_attention,
+    paged_attention,
+)
+from megatron_fp4_kernels.backend import KernelPath, choose_path
+from megatron_fp4_kernels.combine import combine
+from megatron_fp4_kernels.grouped_gemm import (
+    empty_weights,
+    grouped_gemm,
+    input_gradient,
+    weight_gradient,
+)
+from megatron_fp4_kernels.grouping import group_by_expert
+from megatron_fp4_kernels.linear import linear
+from megatron_fp4_kernels.logprobs import logit_gradient, token_logprobs
+from megatron_fp4_kernels.quantize import dequantize, quantize
+from megatron_fp4_kernels.rms_norm import rms_norm
+from megatron_fp4_kernels.rope import rope
+from megatron_fp4_kernels.routing import route
+from megatron_fp4_kernels.sampling import sample
+from megatron_fp4_kernels.swiglu import swiglu_backward, swiglu_quantized
+
+CPU = torch.device("cpu")
+
+
+def only_compile(architecture):
+    """From now on launches compile for `architecture`; the returned dict fills with kernels."""
+    kernels, run = {}, JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+
+    def compile_kernel(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        kernels[kernel.hash] = (
+            f"{self.module.removeprefix('megatron_fp4_kernels.')}.{self.__name__}",
+            kernel,
+        )
+
+    JITFunction.run = compile_kernel
+    choose_path(KernelPath.BF16_CORES if architecture < 100 else KernelPath.FP4_CORES)
+    return kernels
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def run_experts():
+    x, ids = zeros(512, 2048), zeros(512, 8, dtype=torch.int32)
+    weights = empty_weights((2, 1536, 2048), CPU, fp4_activations=True)
+    weights.quantize_from(zeros(*weights.shape))
+    for tile_rows in (*tiles.STREAMED_FP4, tiles.TILED_ROWS * 2):
+        groups = group_by_expert(ids, 2, expected_rows=tile_rows)
+        gate_up = grouped_gemm(quantize(x), weights, groups, gather=True)
+    for mean_rows in (8, 200):
+        small = group_by_expert(ids[:4], 2, expected_rows=2 * mean_rows)
+        grouped_gemm(x, zeros(*weights.shape), small, gather=True)
+    hidden, route_weights = swiglu_quantized(gate_up), zeros(512, 8, dtype=torch.float32)
+    swiglu_backward(dequantize(hidden), gate_up, hidden, route_weights, groups)
+    combine(input_gradient(gate_up, weights, groups), groups.positions, route_weights)
+    weight_gradient(zeros(*weights.shape, dtype=torch.float32), gate_up, x, groups, gather_x=True)
+
+
+def run_attention():
+    qkv, gain, index = (
+        zeros(64, 4, 10, 128).requires_grad_(),
+        zeros(128),
+        zeros(64, dtype=torch.int64),
+    )
+    rotated = rope(qkv, index, zeros(64, 128, dtype=torch.float32), gain, gain, 1e-6)
+    sequences = Sequences.whole([64], CPU)
+    packed_attention(rotated, sequences, 0.1).sum().backward()
+    keys = zeros(1, tiles.KEY_BLOCK, 4, 128)
+    cache = PagedCache(keys, keys, index[:2], index.int()[None])
+    append_to_cache(qkv, cache, index, index.int())
+    paged_attention(qkv, sequences, 0.1, cache)
+    paged_attention(qkv, Sequences(sequences.starts, None, sequences.contexts), 0.1, cache)
+
+
+def run_dense():
+    x = zeros(2048, 2048).requires_grad_()
+    rms_norm(x, zeros(2048), 1e-6)[0].sum().backward()
+    for rows, columns in ((8, 2048), (64, 2048), (64, 5120), (64, 128), (2048, 128), (2048, 5120)):
+        logits = linear(x[:rows].detach(), zeros(columns, 2048), torch.float32)
+    index, values = zeros(2048, dtype=torch.int64), zeros(2048, dtype=torch.float32)
+    route(logits[:, :128].contiguous(), 8, True)
+    token_logprobs(logits, index, 1.0, 5000)
+    logit_gradient(logits, index, values, values, 1.0, 5000)
+    sample(logits, index, index, 1.0, 5000)
+
+
+if __name__ == "__main__":
+    compiled = only_compile(int(sys.argv[1]))
+    run_experts()
+    run_attention()
+    run_dense()
+    for name, kernel in compiled.values():
+        instructions = re.findall(
+            r"(?:tcgen05\.mma|wgmma\.mma|mma\.sync|cvt\S*e2m1)\S*", kernel.asm["ptx"]
+        )
+        report = {"name": name, "shared": kernel.metadata.shared}
+        print(json.dumps(report | {"instructions": sorted(set(instructions))}))
