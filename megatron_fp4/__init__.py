@@ -1,1 +1,10 @@
-"""GRPO on NVFP4 mixture-of-experts models, with sampler and learner equal bit for bit."""
+"""GRPO on NVFP4 mixture-of-experts models, with sampler and learner equal bit for bit.
+
+The command line is the interface. `__all__` is all the Python that later releases keep working.
+"""
+
+from megatron_fp4.config import Config
+from megatron_fp4.config_file import load_config
+from megatron_fp4.errors import UserError
+
+__all__ = ["Config", "UserError", "load_config"]

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from megatron_fp4.errors import UserError
+
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -261,3 +263,29 @@ class Config(Section):
         if self.reward.overlong_tokens > self.rollout.max_new_tokens:
             raise ValueError("reward.overlong_tokens must not exceed rollout.max_new_tokens")
         return self
+
+    def check_trainable(self) -> None:
+        """Refuse settings that sample fine but would make GRPO learn wrongly or not at all."""
+        rollout, algorithm = self.rollout, self.algorithm
+        if rollout.temperature == 0:
+            raise UserError(
+                "At rollout.temperature=0 a group's responses are all the same, so there is "
+                "nothing to learn from. Use a positive temperature; eval.temperature may be 0."
+            )
+        if rollout.top_k or rollout.top_p < 1:
+            raise UserError(
+                "rollout.top_p and rollout.top_k would sample from another distribution than the "
+                "one that is trained, which biases the gradient. Set them under `eval` instead."
+            )
+        if rollout.group_size < 2:
+            raise UserError(
+                "A group of 1 is its own baseline, so every advantage is zero. "
+                "Set rollout.group_size to 2 or more."
+            )
+        if algorithm.minibatches > (responses := rollout.prompts_per_step * rollout.group_size):
+            raise UserError(f"Set algorithm.minibatches to at most a step's {responses} responses.")
+        if algorithm.tis_cap is not None and self.precision.aligned:
+            raise UserError(
+                f"Under {self.precision.recipe} sampler and learner are equal, so importance "
+                "sampling would only cost a forward. Remove algorithm.tis_cap."
+            )

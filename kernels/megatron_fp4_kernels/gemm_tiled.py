@@ -123,10 +123,9 @@ def _load_rows(
 ) -> tl.tensor:  # fmt: skip
     if gather is None:
         return load_ragged(x, first, count, [start, column])
-    else:
-        m, n = start + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)[None, :]
-        source = tl.load(gather + first + m, m < count, 0).to(tl.int64)
-        return tl.load(x + source[:, None] * WIDTH + n, (m < count)[:, None] & (n < WIDTH), 0.0)
+    m, n = start + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)[None, :]
+    source = tl.load(gather + first + m, m < count, 0).to(tl.int64)
+    return tl.load(x + source[:, None] * WIDTH + n, (m < count)[:, None] & (n < WIDTH), 0.0)
 
 
 @triton.jit

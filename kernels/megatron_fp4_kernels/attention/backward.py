@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import tiles as tuning
 from .sequences import Sequences
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_ALIGNMENT = tl.constexpr(128)
 
 
 def attention_backward(
@@ -22,15 +24,17 @@ def attention_backward(
 ) -> Tensor:
     tokens, kv_heads, slots, head_dim = qkv.shape
     queries = slots - 2
-    qkv_grad, deltas = torch.empty_like(qkv), torch.empty_like(log_totals)
-    shape = (tokens, scale, kv_heads, queries, head_dim)
+    qkv_grad, shape = torch.empty_like(qkv), (scale, kv_heads, queries, head_dim)
+    # Each row's log-sum-exp and delta, every sequence padded with zeros for whole-block loads.
+    padded = (tokens // _ALIGNMENT.value + len(sequences.contexts)) * _ALIGNMENT.value
+    row_terms = log_totals.new_zeros(2 * len(log_totals), padded)
 
     tile = tuning.ATTENTION_QUERY_GRADIENT
     work = sequences.work(queries, tile.rows)
     _query_kernel[(len(work) * kv_heads,)](
         qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]), out, grad,
-        log_totals, deltas, qkv_grad, work, sequences.starts, *shape, tile.rows, tile.columns,
-        **tile.launch,
+        log_totals, row_terms, qkv_grad, work, sequences.starts, tokens, padded, *shape,
+        tile.rows, tile.columns, **tile.launch,
     )  # fmt: skip
 
     # Few KV heads make too few programs to balance, so several share each head's queries.
@@ -41,17 +45,23 @@ def attention_backward(
     _key_kernel[(len(work) * kv_heads * shares,)](
         qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]),
         create_ragged_descriptor(grad.flatten(1), [tile.columns, head_dim]),
-        log_totals, deltas, partials, work, sequences.starts, *shape, shares,
-        tile.rows, tile.columns, **tile.launch,
+        TensorDescriptor.from_tensor(row_terms, [1, tile.columns]), partials, work,
+        sequences.starts, *shape, shares, tile.rows, tile.columns, **tile.launch,
     )  # fmt: skip
     torch.sum(partials, 2, out=qkv_grad[:, :, queries:])
     return qkv_grad
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _padded_start(start: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    return (start // _ALIGNMENT + sequence) * _ALIGNMENT
+
+
+@triton.jit(do_not_specialize=["tokens", "padded"])
 def _query_kernel(
     qkv: tl.tensor, memory: tl.tensor, out: tl.tensor, grad: tl.tensor, log_totals: tl.tensor,
-    deltas: tl.tensor, qkv_grad: tl.tensor, work: tl.tensor, starts: tl.tensor, tokens: tl.int32,
+    row_terms: tl.tensor, qkv_grad: tl.tensor, work: tl.tensor, starts: tl.tensor,
+    tokens: tl.int32, padded: tl.int32,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, D: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -65,12 +75,13 @@ def _query_kernel(
     group = (start + position).to(tl.int64) * KV_HEADS + head
     q_at = (group * (QUERIES + 2) + query)[:, None] * D + d
     out_at = (group * QUERIES + query)[:, None] * D + d
-    row_at = (head * QUERIES + query) * tokens + start + position
     q = tl.load(qkv + q_at, real[:, None], 0.0)
     incoming = tl.load(grad + out_at, real[:, None], 0.0)
     delta = tl.sum(tl.load(out + out_at, real[:, None], 0.0).to(tl.float32) * incoming, 1)
-    tl.store(deltas + row_at, delta, real)
-    log_total = tl.load(log_totals + row_at, real, 0.0)
+    log_total = tl.load(log_totals + (head * QUERIES + query) * tokens + start + position, real, 0)
+    row_terms += 2 * (head * QUERIES + query) * padded + _padded_start(start, sequence) + position
+    tl.store(row_terms, log_total, real)
+    tl.store(row_terms + padded, delta, real)
 
     total = tl.zeros((BM, D), tl.float32)
     column = (head * (QUERIES + 2) + QUERIES) * D
@@ -89,10 +100,10 @@ def _query_kernel(
     tl.store(qkv_grad + q_at, total * SCALE, real[:, None])
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _key_kernel(
-    qkv: tl.tensor, memory: tl.tensor, grad: tl.tensor, log_totals: tl.tensor, deltas: tl.tensor,
-    partials: tl.tensor, work: tl.tensor, starts: tl.tensor, tokens: tl.int32,
+    qkv: tl.tensor, memory: tl.tensor, grad: tl.tensor, row_terms: tl.tensor,
+    partials: tl.tensor, work: tl.tensor, starts: tl.tensor,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, D: tl.constexpr,
     SHARES: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -118,16 +129,15 @@ def _key_kernel(
             first, query = step // OWN * BM, share * OWN + step % OWN
             q = load_ragged(memory, start, length, [first, (head * (QUERIES + 2) + query) * D])
             incoming = load_ragged(grad, start, length, [first, (head * QUERIES + query) * D])
-            m = first + tl.arange(0, BM)
-            row_at = (head * QUERIES + query) * tokens + start + m
-            log_total = tl.load(log_totals + row_at, m < length, 0.0)
-            delta = tl.load(deltas + row_at, m < length, 0.0)
+            terms, at = 2 * (head * QUERIES + query), _padded_start(start, sequence) + first
+            log_total, delta = row_terms.load([terms, at]), row_terms.load([terms + 1, at])
             scores, weight_grad = tl.dot(k, q.T), tl.dot(v, incoming.T)
-            weights = tl.exp2(scores * (SCALE * _LOG2_E) - log_total[None, :])
+            weights = tl.exp2(scores * (SCALE * _LOG2_E) - log_total)
             if masked:
-                weights = tl.where(position[:, None] <= m[None, :], weights, 0.0)
+                visible = position[:, None] <= first + tl.arange(0, BM)[None, :]
+                weights = tl.where(visible, weights, 0.0)
             v_total = tl.dot(weights.to(tl.bfloat16), incoming, v_total)
-            score_grad = weights * (weight_grad - delta[None, :])
+            score_grad = weights * (weight_grad - delta)
             k_total = tl.dot(score_grad.to(tl.bfloat16), q, k_total)
     target = partials + (group * SHARES + share) * (2 * D) + d
     tl.store(target, k_total * SCALE, real)

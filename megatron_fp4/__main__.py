@@ -1,0 +1,3 @@
+from megatron_fp4.cli import main
+
+main()

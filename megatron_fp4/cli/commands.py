@@ -1,0 +1,70 @@
+"""The commands that train, sample, score and evaluate."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_fp4.cli.arguments import Settings, app, read_settings, start_up
+from megatron_fp4.compat.megatron_import import import_megatron
+
+Output = Annotated[Path, typer.Option(help="The JSONL file to write.")]
+
+
+@app.command()
+def train(settings: Settings = None) -> None:
+    """Train with GRPO. Resumes when run.dir holds a checkpoint."""
+    config = read_settings(settings)
+    config.check_trainable()
+    import_megatron()
+    from megatron_fp4.rl import grpo
+
+    grpo.train(config)
+
+
+@app.command()
+def sft(settings: Settings = None) -> None:
+    """Train on given responses, as a warm start. Resumes as `train` does."""
+    config = start_up(settings)
+    from megatron_fp4.rl import sft
+
+    sft.sft(config)
+
+
+@app.command()
+def generate(
+    input: Annotated[str, typer.Option(help="Prompts in any data format, or rows of prompt_ids.")],
+    output: Output,
+    settings: Settings = None,
+) -> None:
+    """Sample one response for each row, in input order."""
+    config = start_up(settings)
+    from megatron_fp4.rl.offline import generate_file
+
+    generate_file(config, input, output)
+
+
+@app.command()
+def score(
+    input: Annotated[Path, typer.Option(help="JSONL rows with prompt_ids and response_ids.")],
+    output: Output,
+    settings: Settings = None,
+) -> None:
+    """Give each response token's log-prob, by the learner's forward."""
+    config = start_up(settings)
+    from megatron_fp4.rl.offline import score_file
+
+    score_file(config, input, output)
+
+
+@app.command("eval")
+def evaluate(settings: Settings = None) -> None:
+    """Print avg@k and pass@k on data.eval, as JSON."""
+    config = start_up(settings)
+    from megatron_fp4.rl.evaluation import evaluate_model
+
+    metrics = evaluate_model(config)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(metrics, indent=2))

@@ -1,0 +1,1 @@
+"""The `align` and `doctor` commands."""

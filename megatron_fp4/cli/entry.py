@@ -1,0 +1,47 @@
+"""Run a command, and turn its failure into a message and an exit code."""
+
+import gc
+import os
+import sys
+import time
+import traceback
+from typing import Any, NoReturn
+
+from megatron_fp4.cli import commands, diagnose, export, plan  # noqa: F401  # They add to `app`.
+from megatron_fp4.cli.arguments import app
+from megatron_fp4.errors import MismatchError, UserError
+
+_RANK_0_HEAD_START_SECONDS = 3
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits 2 for a user's mistake, 3 for a mismatch and 1 for anything else."""
+    try:
+        app(arguments, prog_name="megatron-fp4")
+    except (UserError, MismatchError) as error:
+        # Usually every rank finds the same mistake, and torchrun ends the rest once one has spoken.
+        if os.environ.get("RANK", "0") != "0":
+            time.sleep(_RANK_0_HEAD_START_SECONDS)
+        _fail(str(error), 2 if isinstance(error, UserError) else 3)
+    except Exception as error:
+        traceback.print_exc()
+        _fail(f"{type(error).__name__}: {error}", 1)
+    except SystemExit:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed is not None and distributed.is_initialized():
+            _leave(distributed)
+        raise
+
+
+def _leave(distributed: Any) -> None:
+    # Graphs that captured NCCL work must be gone before their communicators are.
+    gc.collect()
+    distributed.destroy_process_group()
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    where = f" on rank {os.environ['RANK']}" if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
+    sys.stdout.flush()
+    print(f"error{where}: {message}", file=sys.stderr, flush=True)
+    # An orderly exit could wait for ever on ranks that are inside a collective.
+    os._exit(code)

@@ -1,0 +1,1 @@
+"""Gap statistics, alignment and readiness."""

@@ -1,0 +1,1 @@
+"""Megatron modules made of the row-invariant operators, and the specs that compose them."""

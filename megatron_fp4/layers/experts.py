@@ -1,0 +1,87 @@
+"""One projection of this rank's experts: its BF16 parameter and the NVFP4 copy made from it."""
+
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from torch import Tensor, nn
+
+from megatron_fp4.config import Recipe
+from megatron_fp4.layers.weight import empty_parameter
+from megatron_fp4.parallel import world
+from megatron_fp4_kernels.grouped_gemm import Weights, empty_weights
+from megatron_fp4_kernels.nvfp4 import Quantized
+from megatron_fp4_kernels.quantize import dequantize
+
+
+class ExpertProjection(nn.Module):
+    """`weight` is [local experts, N, K] BF16. It is empty until `allocate`, and after `release`."""
+
+    def __init__(
+        self, shape: tuple[int, int, int], recipe: Recipe, groups: ProcessGroupCollection
+    ) -> None:
+        super().__init__()
+        self.shape, self.groups = shape, groups
+        self.weight = empty_parameter(0, *shape[1:])
+        # Also at EP 1, so that the optimizer's state has the same form at every layout.
+        self.weight.allreduce = False  # type: ignore[attr-defined]
+        set_tensor_model_parallel_attributes(self.weight, is_parallel=True, dim=0, stride=1)
+        self.packed = (
+            empty_weights(shape, world.device(), recipe.fp4_activations)
+            if recipe.fp4_weights
+            else None
+        )
+
+    @property
+    def operand(self) -> Weights:
+        """What the forward multiplies by."""
+        return self.weight if self.packed is None else self.packed
+
+    @property
+    def own_experts(self) -> slice:
+        first = self.groups.ep.rank() * self.shape[0]
+        return slice(first, first + self.shape[0])
+
+    def allocate(self) -> None:
+        if not len(self.weight):
+            self.weight.data = self.weight.new_empty(self.shape)
+
+    @torch.no_grad()
+    def fill(self, values: Tensor | Quantized) -> None:
+        """Codes are kept as they are: quantising their own values again could change them."""
+        self.allocate()
+        if isinstance(values, Tensor):
+            self.weight.copy_(values)
+            self.requantize()
+            return
+        parts = (values.codes, values.scales, values.outer)
+        rows = Quantized(*(part.to(self.weight.device) for part in parts))
+        self.weight.copy_(dequantize(rows).view(self.shape))
+        if self.packed is not None:
+            self.packed.store(rows)
+
+    @torch.no_grad()
+    def requantize(self) -> None:
+        if self.packed is not None:
+            self.packed.quantize_from(self.weight)
+
+    def release(self) -> None:
+        """Keep only the packed copy, for a model that will not be trained."""
+        if self.packed is not None:
+            self.weight.data = self.weight.new_empty(0, *self.shape[1:])
+
+    def sharded_state_dict(
+        self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: dict[str, Any]
+    ) -> dict[str, ShardedTensor]:
+        key, axis = f"{prefix}weight", len(sharded_offsets)
+        shard = ShardedTensor.from_rank_offsets(
+            key,
+            self.weight,
+            *sharded_offsets,
+            (axis, self.groups.ep.rank(), self.groups.ep.size()),
+            replica_id=(0, 0, self.groups.expt_dp.rank()),
+            prepend_axis_num=axis,
+        )
+        return {key: shard}

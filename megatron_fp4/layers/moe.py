@@ -1,0 +1,109 @@
+"""The mixture-of-experts block: route, quantise, dispatch, two GEMMs, and combine."""
+
+from typing import Any
+
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+from torch.autograd import Function
+
+from megatron_fp4.config import Recipe
+from megatron_fp4.layers.architecture import Architecture
+from megatron_fp4.layers.experts import ExpertProjection
+from megatron_fp4.layers.operators import Operators
+from megatron_fp4.layers.weight import Replicated
+from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4_kernels.combine import combine
+from megatron_fp4_kernels.gradients import accumulate
+from megatron_fp4_kernels.grouped_gemm import input_gradient, weight_gradient
+from megatron_fp4_kernels.nvfp4 import Quantized
+from megatron_fp4_kernels.quantize import dequantize
+from megatron_fp4_kernels.swiglu import swiglu_backward
+
+
+class MoE(MegatronModule):
+    """Megatron's own MoE layer waits for the host in its dispatcher, and adds with atomics."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection,
+        architecture: Architecture,
+        recipe: Recipe,
+        backward: str,
+        operators: Operators,
+        network: ExpertNetwork,
+        **_: Any,
+    ) -> None:
+        super().__init__(config)
+        self.architecture, self.operators, self.network = architecture, operators, network
+        self.tp_group, self.backward_on_original = pg_collection.tp, backward == "original"
+        hidden, width = architecture.hidden_size, architecture.expert_width
+        self.local_experts = architecture.experts // pg_collection.ep.size()
+        self.router = Replicated(architecture.experts, hidden)
+        self.gate_up = ExpertProjection(
+            (self.local_experts, 2 * width, hidden), recipe, pg_collection
+        )
+        self.down = ExpertProjection((self.local_experts, hidden, width), recipe, pg_collection)
+
+    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+        """`hidden_states` is [tokens / TP, 1, H] BF16, and so is the result."""
+        x, shape, ops = hidden_states.squeeze(1), self.architecture, self.operators
+        logits = ops.router(x, self.router.weight)
+        weights, ids = ops.top_k(logits, shape.top_k, shape.renormalize_top_k)
+        out = _Experts.apply(x, weights, self.gate_up.weight, self.down.weight, ids, self)
+        return out.unsqueeze(1), None
+
+
+class _Experts(Function):
+    """The experts' weighted sum, with a straight-through backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, _gate_up: Tensor, _down: Tensor, ids: Tensor, moe: MoE
+    ) -> Tensor:
+        ops = moe.operators
+        exchange, arrived = moe.network.dispatch(ops.expert_input(x), ids, moe.local_experts)
+        gate_up = ops.gate_up(arrived, moe.gate_up.operand, exchange.groups)
+        hidden = ops.activation(gate_up, exchange.groups)
+        rows = ops.down(hidden, moe.down.operand, exchange.groups)
+
+        ctx.moe, ctx.exchange = moe, exchange
+        if isinstance(arrived, Quantized) and isinstance(hidden, Quantized):
+            packed = [
+                t for rows in (arrived, hidden) for t in (rows.codes, rows.scales, rows.outer)
+            ]
+            ctx.save_for_backward(weights, gate_up, *([x] if moe.backward_on_original else packed))
+        else:
+            ctx.save_for_backward(weights, gate_up, x)
+        return ops.combine(*exchange.collect(rows), weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        moe, exchange, groups = ctx.moe, ctx.exchange, ctx.exchange.groups
+        weights, gate_up, *saved = ctx.saved_tensors
+        if len(saved) == 1:
+            grad, weights, x = exchange.spread(grad.contiguous(), weights, saved[0])
+            hidden = None
+        else:
+            grad, weights = exchange.spread(grad.contiguous(), weights)
+            x, hidden = dequantize(Quantized(*saved[:3])), Quantized(*saved[3:])
+        first, second = (
+            projection.weight if moe.backward_on_original else projection.operand
+            for projection in (moe.gate_up, moe.down)
+        )
+
+        hidden_grad = input_gradient(grad, second, groups, gather=True)
+        gate_up_grad, weights_grad, weighted = swiglu_backward(
+            hidden_grad, gate_up, hidden, weights, groups
+        )
+        x_grad = combine(input_gradient(gate_up_grad, first, groups), groups.positions)
+        first_grad = accumulate(
+            moe.gate_up.weight,
+            lambda total: weight_gradient(total, gate_up_grad, x, groups, gather_x=True),
+        )
+        second_grad = accumulate(
+            moe.down.weight,
+            lambda total: weight_gradient(total, grad, weighted, groups, gather_grad=True),
+        )
+        return *exchange.add_back(x_grad, weights_grad), first_grad, second_grad, None, None

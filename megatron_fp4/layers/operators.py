@@ -1,0 +1,84 @@
+"""The forward operators of one layer, by role and in the order that they run.
+
+The modules call nothing else that computes, so a recipe is a choice of operators, and a
+diagnostic is a wrapper round one that costs nothing while it is not installed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_fp4.config import Recipe
+from megatron_fp4.layers import stock
+from megatron_fp4_kernels.attention import PagedCache, Sequences, packed_attention, paged_attention
+from megatron_fp4_kernels.combine import combine
+from megatron_fp4_kernels.grouped_gemm import Rows, Weights, grouped_gemm
+from megatron_fp4_kernels.grouping import Groups
+from megatron_fp4_kernels.linear import linear
+from megatron_fp4_kernels.quantize import quantize
+from megatron_fp4_kernels.residual import add_residual
+from megatron_fp4_kernels.rms_norm import rms_norm
+from megatron_fp4_kernels.rope import rope
+from megatron_fp4_kernels.routing import route
+from megatron_fp4_kernels.swiglu import swiglu, swiglu_quantized
+
+Norm = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
+Linear = Callable[[Tensor, Tensor], Tensor]
+Residual = Callable[[Tensor, Tensor, float], Tensor]
+ExpertGemm = Callable[[Rows, Weights, Groups], Tensor]
+
+
+@dataclass(slots=True)
+class Operators:
+    attention_norm: Norm
+    qkv: Linear
+    rope: Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float], Tensor]
+    attention: Callable[[Tensor, Sequences, float, PagedCache | None], Tensor]
+    attention_output: Linear
+    attention_residual: Residual
+    moe_norm: Norm
+    router: Linear
+    top_k: Callable[[Tensor, int, bool], tuple[Tensor, Tensor]]
+    expert_input: Callable[[Tensor], Rows]
+    gate_up: ExpertGemm
+    activation: Callable[[Tensor, Groups], Rows]
+    down: ExpertGemm
+    combine: Callable[[Tensor, Tensor, Tensor], Tensor]
+    moe_residual: Residual
+
+
+def operators_for(recipe: Recipe) -> Operators:
+    norm: Norm = rms_norm if recipe.aligned else stock.rms_norm
+    dense = linear if recipe.aligned else stock.linear
+    operators = Operators(
+        attention_norm=norm,
+        qkv=dense,
+        rope=rope,
+        attention=_attention if recipe.aligned else stock.attention,
+        attention_output=dense,
+        attention_residual=add_residual,
+        moe_norm=norm,
+        router=lambda x, weight: dense(x, weight, torch.float32),
+        top_k=route,
+        expert_input=lambda x: x,
+        gate_up=lambda x, weights, groups: grouped_gemm(x, weights, groups, gather=True),
+        activation=lambda gate_up, groups: swiglu(gate_up),
+        down=grouped_gemm,
+        combine=combine,
+        moe_residual=add_residual,
+    )
+    if recipe.fp4_activations and recipe.aligned:
+        operators.expert_input = quantize
+        operators.activation = lambda gate_up, groups: swiglu_quantized(gate_up)
+    elif recipe.fp4_activations:
+        operators.expert_input = stock.quantize_as_one_tensor
+        operators.activation = stock.swiglu_as_one_tensor
+    return operators
+
+
+def _attention(qkv: Tensor, sequences: Sequences, scale: float, cache: PagedCache | None) -> Tensor:
+    if cache is None:
+        return packed_attention(qkv, sequences, scale)
+    return paged_attention(qkv, sequences, scale, cache)

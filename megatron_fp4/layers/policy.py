@@ -1,0 +1,114 @@
+"""The one model object that both samples and learns."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor, nn
+
+from megatron_fp4.config import Config
+from megatron_fp4.layers.architecture import Architecture
+from megatron_fp4.layers.batch import TokenLayout
+from megatron_fp4.layers.experts import ExpertProjection
+from megatron_fp4.layers.head import head_logprobs, padded_vocabulary
+from megatron_fp4.layers.operators import operators_for
+from megatron_fp4.layers.specs import layer_spec, transformer_config
+from megatron_fp4.layers.weight import RMSNorm
+from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4.parallel.tensor import gather_columns, gather_tokens
+from megatron_fp4_kernels.linear import linear_forward
+from megatron_fp4_kernels.rms_norm import rms_norm
+
+
+class Policy(GPTModel):
+    """This rank's share of the model, with weights that are not filled yet.
+
+    `operators` holds the operators of each local layer, by its index in the whole model.
+    """
+
+    def __init__(self, architecture: Architecture, config: Config) -> None:
+        local_layers = architecture.layers // config.parallel.pp
+        first = parallel_state.get_pipeline_model_parallel_rank() * local_layers
+        network = ExpertNetwork(parallel_state.get_expert_model_parallel_group())
+        operators = {
+            index: operators_for(config.precision.layer_recipe(index, architecture.layers))
+            for index in range(first, first + local_layers)
+        }
+        specs = [
+            layer_spec(architecture, config.precision, index, index - first, ops, network)
+            for index, ops in operators.items()
+        ]
+        super().__init__(
+            transformer_config(architecture, config),
+            TransformerBlockSubmodules(specs, partial(RMSNorm, rms_norm, residual=False)),
+            vocab_size=padded_vocabulary(architecture.vocab_size, config.parallel.tp),
+            max_sequence_length=architecture.max_positions,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=architecture.tie_embeddings,
+            position_embedding_type="none",
+        )
+        self.architecture, self.precision = architecture, config.precision
+        self.operators, self.network, self.first_layer = operators, network, first
+
+    def hidden_states(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
+        """Run this stage on `tokens` [tokens] int64; the result is [tokens / TP, 1, H] BF16."""
+        embedded = None
+        if self.pre_process:
+            embedded = self.embedding(tokens[None], None)
+            if self.architecture.embedding_multiplier != 1:
+                embedded = embedded * self.architecture.embedding_multiplier
+            # Recompute and the pipeline drop the gradients of layers whose input needs none.
+            needs_gradient = self.config.recompute_granularity or not self.post_process
+            if needs_gradient and torch.is_grad_enabled() and not embedded.requires_grad:
+                embedded = embedded.detach().requires_grad_()
+        return self(
+            tokens[None],
+            position_ids=None,
+            attention_mask=None,
+            decoder_input=embedded,
+            packed_seq_params=layout,
+            runtime_gather_output=True,
+            output_processor=lambda hidden_states, **_: hidden_states,
+        )
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """The raw logits of tokens `rows`, [rows, padded vocabulary] FP32, for sampling."""
+        own = linear_forward(self._select(hidden, rows), self.head_weight, torch.float32)
+        return gather_columns(own, self.pg_collection.tp)
+
+    def logprobs(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probs of `targets` after tokens `rows`, and the entropies there: [rows] FP32."""
+        scale, vocab_size = self.architecture.logit_scale(temperature), self.architecture.vocab_size
+        selected, group = self._select(hidden, rows), self.pg_collection.tp
+        return head_logprobs(selected, self.head_weight, targets, scale, vocab_size, group)
+
+    @property
+    def head_weight(self) -> Tensor:
+        if self.share_embeddings_and_output_weights:
+            return self.shared_embedding_or_output_weight()
+        return self.output_layer.weight
+
+    def named_weights(self) -> Iterator[tuple[str, nn.Module]]:
+        """Each module that holds a `weight`, by that weight's name in the whole model."""
+        for name, module in self.named_modules():
+            if isinstance(getattr(module, "weight", None), nn.Parameter):
+                if self.architecture.tie_embeddings and name == "output_layer":
+                    name = "embedding.word_embeddings"
+                name = re.sub(r"\d+", lambda index: str(int(index[0]) + self.first_layer), name)
+                yield f"{name}.weight", module
+
+    def requantize(self) -> None:
+        """Make the packed experts follow their parameters. Frozen ones cannot have moved."""
+        for module in self.modules():
+            if isinstance(module, ExpertProjection) and module.weight.requires_grad:
+                module.requantize()
+
+    def _select(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return gather_tokens(hidden.squeeze(1), self.pg_collection.tp).index_select(0, rows)

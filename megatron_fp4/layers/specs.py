@@ -1,0 +1,96 @@
+"""The Megatron config and layer specs that serve both the sampler and the learner."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+
+from megatron_fp4.config import Config, PrecisionConfig
+from megatron_fp4.layers.architecture import Architecture
+from megatron_fp4.layers.attention import Attention
+from megatron_fp4.layers.moe import MoE
+from megatron_fp4.layers.operators import Operators
+from megatron_fp4.layers.weight import RMSNorm
+from megatron_fp4.parallel.experts import ExpertNetwork
+
+
+def transformer_config(architecture: Architecture, config: Config) -> TransformerConfig:
+    recompute = {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+    }
+    return TransformerConfig(
+        num_layers=architecture.layers,
+        hidden_size=architecture.hidden_size,
+        num_attention_heads=architecture.heads,
+        num_query_groups=architecture.kv_heads,
+        kv_channels=architecture.head_dim,
+        num_moe_experts=architecture.experts,
+        moe_ffn_hidden_size=architecture.expert_width,
+        moe_router_topk=architecture.top_k,
+        moe_router_pre_softmax=True,
+        moe_router_load_balancing_type="none",
+        moe_token_dispatcher_type="alltoall",
+        normalization="RMSNorm",
+        layernorm_epsilon=architecture.norm_eps,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        pipeline_dtype=torch.bfloat16,
+        transformer_impl="local",
+        perform_initialization=False,
+        tensor_model_parallel_size=config.parallel.tp,
+        sequence_parallel=config.parallel.tp > 1,
+        expert_model_parallel_size=config.parallel.ep,
+        expert_tensor_parallel_size=1,
+        pipeline_model_parallel_size=config.parallel.pp,
+        variable_seq_lengths=True,
+        # The loss carries its own normalisation, so Megatron must only add gradients up.
+        calculate_per_token_loss=True,
+        # The defaults make the inference context allocate buffers for kernels that are not ours.
+        inference_moe_token_dispatcher_type="nccl",
+        inference_grouped_gemm_backend="torch",
+        **(recompute if config.learner.recompute else {}),
+    )
+
+
+def layer_spec(
+    architecture: Architecture,
+    precision: PrecisionConfig,
+    index: int,
+    local_index: int,
+    operators: Operators,
+    network: ExpertNetwork,
+) -> ModuleSpec:
+    """The spec of layer `index`, which is layer `local_index` of its pipeline stage."""
+
+    def late(role: str) -> Callable[..., Any]:
+        # Looked up at each call, so that a diagnostic can wrap the operator afterwards.
+        return lambda *arguments: getattr(operators, role)(*arguments)
+
+    def residual(role: str) -> Callable[..., Any]:
+        def add(branch: tuple[Tensor, None], residual: Tensor, _dropout: float) -> Tensor:
+            return late(role)(residual, branch[0], architecture.residual_multiplier)
+
+        return lambda _training, _fused: add
+
+    shared = {"architecture": architecture, "operators": operators}
+    recipe = precision.layer_recipe(index, architecture.layers)
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=partial(RMSNorm, late("attention_norm"), residual=True),
+        self_attention=ModuleSpec(Attention, params={**shared, "local_index": local_index}),
+        self_attn_bda=residual("attention_residual"),
+        pre_mlp_layernorm=partial(RMSNorm, late("moe_norm"), residual=True),
+        mlp=partial(MoE, **shared, recipe=recipe, backward=precision.backward, network=network),
+        mlp_bda=residual("moe_residual"),
+    )
+    return ModuleSpec(TransformerLayer, submodules=submodules)

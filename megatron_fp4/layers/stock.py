@@ -1,0 +1,37 @@
+"""The `naive-nvfp4` control's operators: stock PyTorch, and one activation scale for a batch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_fp4_kernels.attention import PagedCache, Sequences
+from megatron_fp4_kernels.attention.reference import attention_reference
+from megatron_fp4_kernels.grouping import Groups
+from megatron_fp4_kernels.nvfp4 import Quantized, outer_scale
+from megatron_fp4_kernels.quantize import quantize
+
+
+def linear(x: Tensor, weight: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return F.linear(x.to(dtype), weight.to(dtype))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return F.rms_norm(x, weight.shape, weight, eps), x
+
+
+def attention(qkv: Tensor, sequences: Sequences, scale: float, cache: PagedCache | None) -> Tensor:
+    def core(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+
+    return attention_reference(qkv, sequences, scale, cache, core)
+
+
+def quantize_as_one_tensor(x: Tensor) -> Quantized:
+    amax = x.abs().amax() if len(x) else x.new_zeros(())
+    return quantize(x, outer_scale(amax).repeat(len(x)))
+
+
+def swiglu_as_one_tensor(gate_up: Tensor, groups: Groups) -> Quantized:
+    gate, up = gate_up.chunk(2, -1)
+    is_real = torch.arange(len(gate_up), device=gate_up.device) < groups.offsets[-1]
+    return quantize_as_one_tensor(torch.where(is_real[:, None], F.silu(gate) * up, 0))

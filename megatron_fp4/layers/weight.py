@@ -1,0 +1,58 @@
+"""Modules that hold one weight, and tell Megatron how ranks share it."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+
+from megatron_fp4.parallel import world
+
+
+def empty_parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device=world.device()))
+
+
+class Replicated(nn.Module):
+    """A weight that every TP rank holds whole and applies to its own tokens or heads."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = empty_parameter(*shape)
+        self.weight.sequence_parallel = True  # type: ignore[attr-defined]  # Sum over TP.
+
+
+class RowSharded(nn.Module):
+    """A matrix whose rows, the outputs, are divided among the TP ranks."""
+
+    def __init__(self, rows: int, columns: int, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.group = group
+        self.weight = empty_parameter(rows // group.size(), columns)
+        set_tensor_model_parallel_attributes(self.weight, is_parallel=True, dim=0, stride=1)
+
+    def sharded_state_dict(
+        self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: dict[str, Any]
+    ) -> dict[str, Any]:
+        return make_sharded_tensors_for_checkpoint(
+            {"weight": self.weight},
+            prefix,
+            {"weight": 0},
+            sharded_offsets,
+            tp_group=self.group,
+            dp_cp_group=metadata["dp_cp_group"],
+        )
+
+
+class RMSNorm(Replicated):
+    """Megatron's own norm refuses sequence parallelism without Transformer Engine."""
+
+    def __init__(self, norm: Any, hidden_size: int, eps: float, residual: bool, **_: Any) -> None:
+        super().__init__(hidden_size)
+        self.norm, self.eps, self.returns_residual = norm, eps, residual
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        out, residual = self.norm(x, self.weight, self.eps)
+        return (out, residual) if self.returns_residual else out

@@ -1,0 +1,119 @@
+"""The policy losses, as pure functions of per-token tensors, and their sum over a micro-batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from megatron_fp4.config import AlgorithmConfig
+from megatron_fp4.learner.forward import Loss
+from megatron_fp4.learner.packing import join
+from megatron_fp4.rollout import Rollout
+
+# Keeps one wild ratio from overflowing FP32.
+_MOST_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True)
+class Example:
+    """A rollout to learn from. The arrays have a value for each response token.
+
+    old: the learner's log-probs before the update, where they differ from the sampler's.
+    reference: the starting model's log-probs, for the KL penalty.
+    """
+
+    rollout: Rollout
+    advantage: float
+    masked: bool = False
+    old: ArrayLike | None = None
+    reference: ArrayLike | None = None
+
+
+def clipped_surrogate(
+    log_ratio: Tensor, advantage: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's pessimistic loss, with DAPO's separate bounds; and where the clip took effect."""
+    ratio = log_ratio.exp()
+    free, clipped = -advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high)
+    return torch.where(clipped > free, clipped, free), clipped > free
+
+
+def sequence_log_ratio(log_ratio: Tensor, lengths: list[int]) -> Tensor:
+    """GSPO's ratio: each token gets its sequence's mean, and passes its own gradient."""
+    means = [part.mean().expand(len(part)) for part in log_ratio.detach().split(lengths)]
+    return torch.cat(means) + (log_ratio - log_ratio.detach())
+
+
+def cispo(
+    logprobs: Tensor, log_ratio: Tensor, advantage: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """CISPO clips the importance weight, not the update, so every token keeps a gradient."""
+    ratio = log_ratio.detach().exp()
+    weight = ratio.clamp(1 - low, 1 + high)
+    return -weight * advantage * logprobs, weight != ratio
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """The unbiased, non-negative k3 estimate of KL(policy, reference) from sampled tokens."""
+    gap = (reference - logprobs).clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO)
+    return gap.expm1() - gap
+
+
+def token_weights(examples: Sequence[Example], average: str, max_new_tokens: int) -> list[float]:
+    """The weight of each example's tokens in the loss of the whole minibatch.
+
+    As they are fixed before it is split, micro-batches and ranks only have to add up.
+    """
+    lengths = [0 if e.masked else len(e.rollout.response_ids) for e in examples]
+    sequences = sum(map(bool, lengths))
+    if average == "sequence":
+        return [1 / (sequences * length) if length else 0.0 for length in lengths]
+    total = sum(lengths) if average == "token" else sequences * max_new_tokens
+    return [1 / total if length else 0.0 for length in lengths]
+
+
+def policy_loss(examples: Sequence[Example], config: AlgorithmConfig, max_new_tokens: int) -> Loss:
+    weights = token_weights(examples, config.average, max_new_tokens)
+
+    def loss(members: list[int], logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        batch = [examples[index] for index in members]
+        lengths = [len(example.rollout.response_ids) for example in batch]
+        weight = join([np.repeat([weights[index] for index in members], lengths)], np.float32)
+        advantage = join([np.repeat([e.advantage for e in batch], lengths)], np.float32)
+        old = sampled = join([example.rollout.logprobs for example in batch], np.float32)
+        if config.tis_cap is not None:
+            old = join([np.asarray(example.old) for example in batch], np.float32)
+            advantage = advantage * (old - sampled).exp().clamp(max=config.tis_cap)
+
+        log_ratio = (logprobs - old).clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO)
+        bounds = config.clip_low, config.clip_high
+        if config.loss == "cispo":
+            terms, clipped = cispo(logprobs, log_ratio, advantage, *bounds)
+        else:
+            if config.loss == "gspo":
+                log_ratio = sequence_log_ratio(log_ratio, lengths)
+            terms, clipped = clipped_surrogate(log_ratio, advantage, *bounds)
+        sums = {"clipped": (clipped & (weight > 0)).sum()}
+        if config.kl_coef:
+            reference = join([np.asarray(example.reference) for example in batch], np.float32)
+            divergence = kl_estimate(logprobs, reference)
+            terms = terms + config.kl_coef * divergence
+            sums["kl"] = (divergence.detach() * weight).sum()
+        value = (terms * weight).sum()
+        return value, {"loss": value.detach(), **sums}
+
+    return loss
+
+
+def likelihood_loss(rollouts: Sequence[Rollout]) -> Loss:
+    """Supervised training: the mean negative log-prob of all response tokens."""
+    tokens = sum(len(rollout.response_ids) for rollout in rollouts)
+
+    def loss(_members: list[int], logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        value = -logprobs.sum() / tokens
+        return value, {"loss": value.detach()}
+
+    return loss

@@ -1,0 +1,1 @@
+"""Hugging Face families, and where a model's shape and weights come from."""

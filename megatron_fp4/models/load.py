@@ -1,0 +1,67 @@
+"""Build this rank's share of a model and fill it."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from megatron_fp4.config import Config
+from megatron_fp4.layers.experts import ExpertProjection
+from megatron_fp4.layers.kernel_choice import choose_kernels
+from megatron_fp4.layers.policy import Policy
+from megatron_fp4.models.hf_weights import HFWeights
+from megatron_fp4.models.random_weights import RandomWeights
+from megatron_fp4.models.source import ModelSource
+from megatron_fp4.parallel import world
+from megatron_fp4_kernels.nvfp4 import Quantized
+
+
+class WeightSource(Protocol):
+    def read(self, name: str, rows: slice) -> Tensor | Quantized:
+        """Rows `rows` of the whole model's weight `name`; fewer where the rest is padding.
+
+        Experts that are stored in NVFP4 come as they are, their matrices one below the other.
+        """
+
+
+def load_policy(source: ModelSource, config: Config, *, trainable: bool) -> Policy:
+    """Unless it is `trainable`, the model keeps only the packed copy of its NVFP4 experts."""
+    architecture = source.architecture
+    architecture.check(config.precision)
+    architecture.check_layout(config.parallel, world.size())
+    weights = _weights_of(source, config)
+    world.start(config.parallel)
+    choose_kernels(architecture)
+    policy = Policy(architecture, config).requires_grad_(trainable)
+    for name, module in policy.named_weights():
+        _fill(module, weights.read(name, own_rows(policy, module)))
+        if isinstance(module, ExpertProjection) and not trainable:
+            module.release()
+    return policy
+
+
+def own_rows(policy: Policy, module: nn.Module) -> slice:
+    """This rank's part of the weight of `module`. Every weight is divided along its first axis."""
+    if isinstance(module, ExpertProjection):
+        return module.own_experts
+    weight = module.get_parameter("weight")
+    is_divided = getattr(weight, "tensor_model_parallel", False)
+    first = policy.pg_collection.tp.rank() * len(weight) if is_divided else 0
+    return slice(first, first + len(weight))
+
+
+def _weights_of(source: ModelSource, config: Config) -> WeightSource:
+    if source.folder is None:
+        return RandomWeights(source.architecture, source.config, config.run.seed)
+    return HFWeights(source.weights_folder(), source.architecture, source.hf_config["model_type"])
+
+
+@torch.no_grad()
+def _fill(module: nn.Module, rows: Tensor | Quantized) -> None:
+    if isinstance(module, ExpertProjection):
+        module.fill(rows)
+        return
+    assert isinstance(rows, Tensor)
+    weight = module.get_parameter("weight")
+    weight[: len(rows)] = rows
+    weight[len(rows) :] = 0

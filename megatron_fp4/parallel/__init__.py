@@ -1,0 +1,1 @@
+"""Process groups, and the collectives that move data. None of them adds forward results."""

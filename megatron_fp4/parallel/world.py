@@ -1,0 +1,109 @@
+"""Start the ranks, and let them agree on small things without touching the GPU."""
+
+import functools
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_fp4.compat import cpu_host
+from megatron_fp4.config import ParallelConfig
+
+# A rank may wait this long for the others' rollouts.
+_TIMEOUT_MINUTES = 120
+_layout: ParallelConfig | None = None
+
+
+def start(layout: ParallelConfig) -> None:
+    """Join the other ranks, if torchrun started any, and build Megatron's groups for `layout`."""
+    global _layout
+    if not dist.is_initialized():
+        _join()
+    if layout == _layout:
+        return
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=_TIMEOUT_MINUTES,
+    )
+    # Nothing draws from Megatron's RNG, and forking a real one cannot be captured in a graph.
+    tensor_parallel.model_parallel_cuda_manual_seed(
+        0, inference_rng_tracker=True, force_reset_rng=True
+    )
+    _layout = layout
+
+
+def _join() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device())
+    else:
+        cpu_host.install()
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if size() > 1:
+        dist.init_process_group(backend, timeout=timedelta(minutes=_TIMEOUT_MINUTES))
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    _host_group()
+
+
+def device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if size() > 1 else 0
+
+
+def data_parallel_rank() -> int:
+    return parallel_state.get_data_parallel_rank()
+
+
+def data_parallel_size() -> int:
+    return parallel_state.get_data_parallel_world_size()
+
+
+def speaks_for_replica() -> bool:
+    """True on one rank of each data-parallel replica, which holds the replica's results."""
+    return (
+        parallel_state.get_tensor_model_parallel_rank() == 0
+        and parallel_state.is_pipeline_last_stage()
+    )
+
+
+@functools.cache
+def _host_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=timedelta(minutes=_TIMEOUT_MINUTES))
+
+
+def gather[T](value: T) -> list[T]:
+    """Every rank's `value`, on every rank."""
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def merge[T](items: dict[int, T]) -> list[T]:
+    """The items that the ranks hold between them, in order of their keys, on every rank."""
+    merged = {index: item for part in gather(items) for index, item in part.items()}
+    return [merged[index] for index in sorted(merged)]
+
+
+def maximum(*values: int) -> list[int]:
+    """The largest of each value over all ranks."""
+    if size() == 1:
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.int64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group())
+    return tensor.tolist()

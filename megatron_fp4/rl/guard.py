@@ -1,0 +1,32 @@
+"""Stop a run whose sampler and learner disagree, before the update that would learn from it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_fp4.config import Config
+from megatron_fp4.errors import MismatchError
+from megatron_fp4.parallel import world
+from megatron_fp4.rollout import Rollout
+from megatron_fp4.rollout_file import rollout_row, write_rows
+from megatron_fp4.terminal import warn
+
+
+def guard(
+    config: Config, step: int, rollouts: Sequence[Rollout], gaps: NDArray[np.float64]
+) -> None:
+    differing = np.count_nonzero(gaps)
+    if not (config.precision.aligned and differing):
+        return
+    batch = config.run.dir / f"mismatch-step-{step}.jsonl"
+    if world.rank() == 0:
+        write_rows(batch, map(rollout_row, rollouts))
+    message = (
+        f"At step {step} the learner's log-probs differ from the sampler's, or are not finite, in "
+        f"{differing} of {len(gaps)} tokens, by up to {np.abs(gaps).max():.3g}. The batch is in "
+        f"{batch}; give it to `megatron-fp4 align --input`."
+    )
+    if config.run.on_mismatch == "stop":
+        raise MismatchError(f"{message} To train on regardless, set run.on_mismatch=warn.")
+    warn(message)

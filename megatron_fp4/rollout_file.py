@@ -1,0 +1,68 @@
+"""Rollouts as JSONL rows. An FP32 log-prob is written as the double that equals it."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from megatron_fp4.data import read_jsonl
+from megatron_fp4.errors import UserError
+from megatron_fp4.layers.architecture import Architecture
+from megatron_fp4.rollout import Rollout
+
+Row = dict[str, Any]
+_MOST_ROW_BYTES = 1 << 26
+
+
+def rollout_row(rollout: Rollout) -> Row:
+    return dict(vars(rollout))
+
+
+def read_rollouts(path: Path, model: Architecture) -> list[tuple[Row, Rollout]]:
+    """Each row, and its tokens as a rollout with no log-probs."""
+    rows = []
+    for line, row in read_jsonl(path, _MOST_ROW_BYTES):
+        where = f"{path}, line {line}"
+        prompt, response = (_ids(row, key, model, where) for key in ("prompt_ids", "response_ids"))
+        if not prompt:
+            raise UserError(f"{where}: prompt_ids is empty. A response needs a token before it.")
+        if len(prompt) + len(response) > model.max_positions:
+            raise UserError(f"{where} is longer than the model's {model.max_positions} positions.")
+        rows.append((row, Rollout(prompt, response, [])))
+    return rows
+
+
+def check_writable(path: Path) -> None:
+    """Fail before the work, not after it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"Cannot write {path}. Name a file in a folder that you may write to.")
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    """A file appears whole or not at all, so the output may be the input."""
+    is_stream = path.exists() and not path.is_file()
+    partial = path if is_stream else path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        if not is_stream:
+            partial.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _ids(row: Row, key: str, model: Architecture, where: str) -> list[int]:
+    ids = row.get(key)
+    if not isinstance(ids, list):
+        raise UserError(f"{where} has no list `{key}`. Give rows as `generate` writes them.")
+    for id_ in ids:
+        if type(id_) is not int or not 0 <= id_ < model.vocab_size:
+            raise UserError(
+                f"{where}: `{key}` holds {id_!r}. Token ids go from 0 to {model.vocab_size - 1}."
+            )
+    return ids

@@ -1,0 +1,45 @@
+"""What a run shows while it works. Only rank 0 speaks, and only on standard error."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+# Prompts and responses pass through here, so nothing is read as markup.
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_bars = Progress(
+    *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn(),
+    console=_console, transient=True,
+)  # fmt: skip
+
+
+def _is_speaker() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _is_speaker():
+        _console.print(message)
+
+
+def warn(message: str) -> None:
+    if _is_speaker():
+        _console.print(f"warning: {message}", style="bold yellow")
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[float], None]]:
+    """A bar, where there is a terminal. Call what it yields with the share that is done."""
+    if not (_is_speaker() and _console.is_terminal):
+        yield lambda share: None
+        return
+    task = _bars.add_task(title, total=total)
+    _bars.start()
+    try:
+        yield lambda share: _bars.update(task, completed=round(share * total))
+    finally:
+        _bars.remove_task(task)
+        if not _bars.tasks:
+            _bars.stop()
