@@ -20,7 +20,7 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> T
         return combine_reference(rows, positions, weights)
     (tokens, top_k), width = positions.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
-    _kernel[(tokens, triton.cdiv(width, _COLUMNS))](
+    _combine[(tokens, triton.cdiv(width, _COLUMNS))](
         rows, positions, weights, out, top_k, width, _COLUMNS
     )
     return out
@@ -35,7 +35,7 @@ def combine_reference(rows: Tensor, positions: Tensor, weights: Tensor | None) -
 
 
 @triton.jit
-def _kernel(
+def _combine(
     rows: tl.tensor, positions: tl.tensor, weights: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, H: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -25,14 +25,14 @@ def native_gemm(
     gather: Tensor | None,
 ) -> None:
     _, columns, depth = weights.shape
-    _kernel[(len(tiles) * triton.cdiv(columns, tile.columns),)](
+    _native_gemm[(len(tiles) * triton.cdiv(columns, tile.columns),)](
         x.codes, x.scales, x.outer, gather, weights.codes, weights.scales, weights.outer,
         tiles, out, columns, depth, tile.rows, tile.columns, tile.depth, **tile.launch,
     )  # fmt: skip
 
 
 @triton.jit
-def _kernel(
+def _native_gemm(
     x_codes: tl.tensor, x_scales: tl.tensor, row_scales: tl.tensor, gather: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, expert_scales: tl.tensor,
     tiles: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr,

@@ -33,7 +33,7 @@ def streamed_gemm(
         if isinstance(weights, ShiftMaskWeights)
         else (weights, None, None)
     )
-    _kernel[(row_tiles * triton.cdiv(columns, tile.columns),)](
+    _streamed_gemm[(row_tiles * triton.cdiv(columns, tile.columns),)](
         x, gather, row_scales, *parts, tiles, out, len(out), columns, depth,
         tile.rows, tile.columns, tile.depth, **tile.launch,
     )  # fmt: skip
@@ -54,7 +54,7 @@ def load_scales(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _kernel(
+def _streamed_gemm(
     x: tl.tensor, gather: tl.tensor, row_scales: tl.tensor,
     weights: tl.tensor, block_scales: tl.tensor, expert_scales: tl.tensor,
     tiles: tl.tensor, out: tl.tensor, rows: tl.int32, N: tl.constexpr, K: tl.constexpr,

@@ -35,7 +35,7 @@ def tiled_gemm(
     tile = tuning.TILED
     block = [1, tile.columns, tile.depth] if transpose else [1, tile.depth, tile.columns]
     source = x if gather is not None else TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
-    _forward_kernel[(multiprocessors(x.device),)](
+    _tiled_gemm[(multiprocessors(x.device),)](
         source, gather, row_scales, TensorDescriptor.from_tensor(weights, block), expert_scales,
         tiles, create_ragged_descriptor(out, [tile.rows, tile.columns // 2]),
         len(out), out.shape[1], x.shape[1], transpose, tile.rows, tile.columns, tile.depth,
@@ -60,7 +60,7 @@ def add_weight_gradient(
     )
     right = x if x_gather is not None else create_ragged_descriptor(x, [tile.depth, tile.columns])
     grid = (triton.cdiv(depth, tile.columns), triton.cdiv(columns, tile.rows), experts)
-    _weight_gradient_kernel[grid](
+    _weight_gradient[grid](
         TensorDescriptor.from_tensor(total, [1, tile.rows, tile.columns // 2]),
         left, grad_gather, right, x_gather, offsets, columns, depth,
         tile.rows, tile.columns, tile.depth, **tile.launch,
@@ -76,7 +76,7 @@ def _halves(total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward_kernel(
+def _tiled_gemm(
     x: tl.tensor, gather: tl.tensor, row_scales: tl.tensor,
     weights: tl.tensor, expert_scales: tl.tensor, tiles: tl.tensor, out: tl.tensor,
     rows: tl.int32, N: tl.constexpr, K: tl.constexpr, TRANSPOSE: tl.constexpr,
@@ -129,7 +129,7 @@ def _load_rows(
 
 
 @triton.jit
-def _weight_gradient_kernel(
+def _weight_gradient(
     out: tl.tensor, grad: tl.tensor, grad_gather: tl.tensor, x: tl.tensor, x_gather: tl.tensor,
     offsets: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, ROWS: tl.constexpr,

@@ -63,8 +63,8 @@ def group_by_expert(
     counts = None
     if segments > 1:
         counts = new(segments, bins)
-        _count_kernel[(segments,)](expert_ids, counts, slots, bins, _SEGMENT)
-    _place_kernel[(experts, segments)](
+        _count_slots[(segments,)](expert_ids, counts, slots, bins, _SEGMENT)
+    _place_slots[(experts, segments)](
         expert_ids, counts, groups.offsets, groups.positions, groups.slots, groups.tokens,
         groups.tiles, slots, rows, most_tiles, tile_rows, expert_ids.shape[1], bins, _SEGMENT,
         num_warps=8,
@@ -82,7 +82,7 @@ def group_by_expert_reference(expert_ids: Tensor, experts: int, rows: int) -> Gr
 
 
 @triton.jit(do_not_specialize=["slots"])
-def _count_kernel(
+def _count_slots(
     expert_ids: tl.tensor, counts: tl.tensor, slots: tl.int32,
     BINS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -93,7 +93,7 @@ def _count_kernel(
 
 
 @triton.jit(do_not_specialize=["slots", "rows", "most_tiles", "tile_rows"])
-def _place_kernel(
+def _place_slots(
     expert_ids: tl.tensor, counts: tl.tensor, offsets: tl.tensor, positions: tl.tensor,
     row_slots: tl.tensor, row_tokens: tl.tensor, tiles: tl.tensor,
     slots: tl.int32, rows: tl.int32, most_tiles: tl.int32, tile_rows: tl.int32,

@@ -48,7 +48,7 @@ def chunk_statistics(logits: Tensor, scale: float, real_columns: int) -> Tensor:
         terms = shifted.exp()
         return torch.stack((top[..., 0], terms.sum(-1), (terms * shifted).sum(-1)), -1)
     out = logits.new_empty(tokens, chunks, 3)
-    _chunk_kernel[(tokens, triton.cdiv(chunks, _CHUNKS_PER_PROGRAM))](
+    _chunk_statistics[(tokens, triton.cdiv(chunks, _CHUNKS_PER_PROGRAM))](
         logits, out, scale, real_columns, chunks, CHUNK, _CHUNKS_PER_PROGRAM,
         enable_fp_fusion=False,
     )  # fmt: skip
@@ -69,7 +69,7 @@ def fold_chunks(statistics: Tensor, chosen: Tensor, scale: float, vocabulary: in
         results = (chosen.double() * scale - top - log, top + log, log - moment / total)
         return LogProbs(*(result.float() for result in results))
     out = LogProbs(*(torch.empty_like(chosen) for _ in range(3)))
-    _fold_kernel[(len(chosen),)](
+    _fold_chunks[(len(chosen),)](
         statistics.contiguous(), chosen.contiguous(), *out, scale, statistics.shape[1],
         chunks, triton.next_power_of_2(chunks), num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
@@ -93,7 +93,7 @@ def logit_gradient(
         is_chosen = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
         return (is_chosen.double() - probabilities) * (grad[:, None] * scale)
     out = torch.empty_like(logits, dtype=torch.bfloat16)
-    _gradient_kernel[(len(logits), triton.cdiv(logits.shape[1], 4096))](
+    _logit_gradient[(len(logits), triton.cdiv(logits.shape[1], 4096))](
         logits, columns, log_total, grad, out, scale, real_columns, logits.shape[1], 4096
     )
     return out
@@ -106,7 +106,7 @@ def _scaled(logits: Tensor, scale: float, real_columns: int) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["real_columns"])
-def _chunk_kernel(
+def _chunk_statistics(
     logits: tl.tensor, out: tl.tensor, scale: tl.float32, real_columns: tl.int32,
     CHUNKS: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -124,7 +124,7 @@ def _chunk_kernel(
 
 
 @triton.jit(do_not_specialize=["stride"])
-def _fold_kernel(
+def _fold_chunks(
     statistics: tl.tensor, chosen: tl.tensor,
     logprobs: tl.tensor, log_totals: tl.tensor, entropies: tl.tensor,
     scale: tl.float32, stride: tl.int32, CHUNKS: tl.constexpr, PADDED: tl.constexpr,
@@ -147,7 +147,7 @@ def _fold_kernel(
     do_not_specialize=["real_columns"],
     do_not_specialize_on_alignment=["columns", "log_totals", "grad"],
 )
-def _gradient_kernel(
+def _logit_gradient(
     logits: tl.tensor, columns: tl.tensor, log_totals: tl.tensor, grad: tl.tensor, out: tl.tensor,
     scale: tl.float32, real_columns: tl.int32, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip

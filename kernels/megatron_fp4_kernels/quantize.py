@@ -20,7 +20,7 @@ def quantize(x: Tensor, outer: Tensor | None = None, *, keep_unpacked: bool = Tr
     if uses_reference(x):
         return quantize_reference(x, outer)
     out = empty_quantized(rows, width, x.device, keep_unpacked)
-    _quantize_kernel[(rows,)](
+    _quantize_rows[(rows,)](
         x.contiguous(), outer, out.codes, out.scales, out.outer, out.unpacked,
         width, padded_blocks(width), has_fp4_cores(x), num_warps=row_warps(width),
     )  # fmt: skip
@@ -62,7 +62,7 @@ def empty_quantized(rows: int, width: int, device: torch.device, keep_unpacked: 
 def _launch_unpack(rows: Quantized, outer: Tensor | None) -> Tensor:
     count, width = rows.shape
     out = torch.empty(count, width, dtype=torch.bfloat16, device=rows.codes.device)
-    _unpack_kernel[(count,)](
+    _unpack_rows[(count,)](
         rows.codes, rows.scales, outer, out, width, padded_blocks(width),
         num_warps=row_warps(width),
     )  # fmt: skip
@@ -136,7 +136,7 @@ def load_unpacked(
 
 
 @triton.jit
-def _quantize_kernel(
+def _quantize_rows(
     x: tl.tensor, given_outer: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, unpacked: tl.tensor,
     K: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
@@ -148,7 +148,7 @@ def _quantize_kernel(
 
 
 @triton.jit
-def _unpack_kernel(
+def _unpack_rows(
     codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, out: tl.tensor,
     K: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -31,7 +31,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         width, out = len(weight), torch.empty_like(x)
-        _forward_kernel[(x.numel() // width,)](
+        _rms_norm_forward[(x.numel() // width,)](
             x, weight, out, eps, width, triton.next_power_of_2(width), num_warps=row_warps(width)
         )
         ctx.weight, ctx.eps = weight, eps
@@ -48,7 +48,7 @@ class _RMSNorm(torch.autograd.Function):
         (x,), width = ctx.saved_tensors, len(ctx.weight)
         programs = 4 * multiprocessors(x.device)
         x_grad, partials = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
-        _backward_kernel[(programs,)](
+        _rms_norm_backward[(programs,)](
             x, ctx.weight, grad.contiguous(),
             None if residual_grad is None else residual_grad.contiguous(),
             x_grad, partials, x.numel() // width, ctx.eps, width, triton.next_power_of_2(width),
@@ -58,7 +58,7 @@ class _RMSNorm(torch.autograd.Function):
 
 
 @triton.jit
-def _forward_kernel(
+def _rms_norm_forward(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor,
     EPS: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -70,7 +70,7 @@ def _forward_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward_kernel(
+def _rms_norm_backward(
     x: tl.tensor, weight: tl.tensor, grad: tl.tensor, residual_grad: tl.tensor,
     x_grad: tl.tensor, partials: tl.tensor, rows: tl.int32,
     EPS: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr,

@@ -71,7 +71,7 @@ class _Rope(torch.autograd.Function):
         eps: float,
     ) -> Tensor:
         out, heads = torch.empty_like(qkv), qkv.shape[:3].numel()
-        _forward_kernel[(triton.cdiv(heads, _HEADS_PER_TILE),)](
+        _rope_forward[(triton.cdiv(heads, _HEADS_PER_TILE),)](
             qkv, positions, table, q_weight, k_weight, out, heads, eps, *qkv.shape[1:],
             _HEADS_PER_TILE, enable_fp_fusion=False,
         )  # fmt: skip
@@ -85,7 +85,7 @@ class _Rope(torch.autograd.Function):
         grad, programs = grad.contiguous(), 4 * multiprocessors(grad.device)
         qkv_grad = torch.empty_like(grad)
         partials = grad.new_empty(programs, 2, grad.shape[3], dtype=torch.float32)
-        _backward_kernel[(programs,)](
+        _rope_backward[(programs,)](
             qkv, positions, table, *ctx.weights, grad, qkv_grad, partials,
             grad.shape[:3].numel(), ctx.eps, *grad.shape[1:], _HEADS_PER_TILE, num_warps=8,
         )  # fmt: skip
@@ -123,7 +123,7 @@ def _gains(
 
 
 @triton.jit(do_not_specialize=["heads"])
-def _forward_kernel(
+def _rope_forward(
     qkv: tl.tensor, positions: tl.tensor, table: tl.tensor,
     q_weight: tl.tensor, k_weight: tl.tensor, out: tl.tensor, heads: tl.int32, EPS: tl.constexpr,
     KV_HEADS: tl.constexpr, SLOTS: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
@@ -147,7 +147,7 @@ def _forward_kernel(
 
 
 @triton.jit(do_not_specialize=["heads"])
-def _backward_kernel(
+def _rope_backward(
     qkv: tl.tensor, positions: tl.tensor, table: tl.tensor,
     q_weight: tl.tensor, k_weight: tl.tensor, grad: tl.tensor, qkv_grad: tl.tensor,
     partials: tl.tensor, heads: tl.int32, EPS: tl.constexpr,

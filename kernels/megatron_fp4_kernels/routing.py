@@ -35,7 +35,7 @@ class _Route(torch.autograd.Function):
         tokens, experts = logits.shape
         weights = logits.new_empty(tokens, top_k)
         ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
-        _kernel[(tokens,)](
+        _top_k[(tokens,)](
             logits, weights, ids, experts, triton.next_power_of_2(experts), top_k, renormalize,
             num_warps=1,
         )  # fmt: skip
@@ -57,7 +57,7 @@ class _Route(torch.autograd.Function):
 
 
 @triton.jit
-def _kernel(
+def _top_k(
     logits: tl.tensor, weights: tl.tensor, ids: tl.tensor,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip

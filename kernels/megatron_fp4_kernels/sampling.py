@@ -32,7 +32,7 @@ def sample(
     parts = triton.cdiv(vocabulary, _TILE)
     best = logits.new_empty(len(logits), parts, dtype=torch.int64)
     device_keys = to_device(torch.from_numpy(keys.view(np.int64)), logits.device)
-    _kernel[(len(logits), parts)](
+    _sample[(len(logits), parts)](
         logits, device_keys, best, scale, vocabulary, logits.shape[1], _TILE, num_warps=8
     )
     return ~best.amax(1) & 0xFFFFFFFF
@@ -55,7 +55,7 @@ def _hash(key: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.ui
 
 
 @triton.jit
-def _kernel(
+def _sample(
     logits: tl.tensor, keys: tl.tensor, best: tl.tensor, scale: tl.float32,
     VOCABULARY: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -38,11 +38,11 @@ class ShiftMaskWeights(PackedWeights):
 
     def unpack(self) -> Tensor:
         out = torch.empty(self.shape, dtype=torch.bfloat16, device=self.words.device)
-        _unpack_kernel[self.tiles[::-1]](self.words, self.scales, out, *self.shape[1:])
+        _unpack_weights[self.tiles[::-1]](self.words, self.scales, out, *self.shape[1:])
         return out
 
     def _store_blocks(self, codes: Tensor, scales: Tensor) -> None:
-        _pack_kernel[self.tiles[::-1]](codes, scales, self.words, self.scales, *self.shape[1:])
+        _pack_weights[self.tiles[::-1]](codes, scales, self.words, self.scales, *self.shape[1:])
 
     def _load_blocks(self) -> tuple[Tensor, Tensor]:
         words = self.words
@@ -97,7 +97,7 @@ def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _unpack_kernel(
+def _unpack_weights(
     words: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr
 ) -> None:
     expert = tl.program_id(2)
@@ -116,7 +116,7 @@ def _load_quarter(rows: tl.tensor, real: tl.tensor, first: tl.tensor, K: tl.cons
 
 
 @triton.jit
-def _pack_kernel(
+def _pack_weights(
     codes: tl.tensor, plain_scales: tl.tensor, words: tl.tensor, scales: tl.tensor,
     N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip

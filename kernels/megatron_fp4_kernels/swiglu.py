@@ -27,7 +27,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
         return _reference(gate_up.double()).bfloat16()
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _forward_kernel[(rows,)](
+    _swiglu_forward[(rows,)](
         gate_up, None, None, None, out, width, padded_blocks(width), False,
         num_warps=row_warps(width),
     )  # fmt: skip
@@ -40,7 +40,7 @@ def swiglu_quantized(gate_up: Tensor) -> Quantized:
         return quantize_reference(swiglu(gate_up))
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = empty_quantized(rows, width, gate_up.device, keep_unpacked=True)
-    _forward_kernel[(rows,)](
+    _swiglu_forward[(rows,)](
         gate_up, out.codes, out.scales, out.outer, out.unpacked, width, padded_blocks(width),
         has_fp4_cores(gate_up), num_warps=row_warps(width),
     )  # fmt: skip
@@ -71,7 +71,7 @@ def swiglu_backward(
         return gate_up_grad.bfloat16(), weights_grad, (hidden * row_weights).bfloat16()
     gate_up_grad, weighted, width = torch.empty_like(gate_up), torch.empty_like(grad), grad.shape[1]
     packed = (quantized.codes, quantized.scales, quantized.outer) if quantized else (None,) * 3
-    _backward_kernel[(len(grad),)](
+    _swiglu_backward[(len(grad),)](
         grad, gate_up, *packed, weights, groups.slots, groups.offsets, gate_up_grad, weights_grad,
         weighted, len(groups.offsets) - 1, width, padded_blocks(width),
         num_warps=2 * row_warps(width),
@@ -94,7 +94,7 @@ def _load_gate_up(
 
 
 @triton.jit
-def _forward_kernel(
+def _swiglu_forward(
     gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -109,7 +109,7 @@ def _forward_kernel(
 
 
 @triton.jit
-def _backward_kernel(
+def _swiglu_backward(
     grad: tl.tensor, gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, outers: tl.tensor,
     weights: tl.tensor, slots: tl.tensor, offsets: tl.tensor,
     gate_up_grad: tl.tensor, weights_grad: tl.tensor, weighted: tl.tensor,

@@ -31,7 +31,7 @@ def attention_backward(
 
     tile = tuning.ATTENTION_QUERY_GRADIENT
     work = sequences.work(queries, tile.rows)
-    _query_kernel[(len(work) * kv_heads,)](
+    _query_gradient[(len(work) * kv_heads,)](
         qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]), out, grad,
         log_totals, row_terms, qkv_grad, work, sequences.starts, tokens, padded, *shape,
         tile.rows, tile.columns, **tile.launch,
@@ -42,7 +42,7 @@ def attention_backward(
     partials = qkv.new_empty(tokens, kv_heads, shares, 2, head_dim)
     tile = tuning.ATTENTION_KEY_GRADIENT
     work = sequences.work(1, tile.rows, of_keys=True)
-    _key_kernel[(len(work) * kv_heads * shares,)](
+    _key_value_gradient[(len(work) * kv_heads * shares,)](
         qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]),
         create_ragged_descriptor(grad.flatten(1), [tile.columns, head_dim]),
         TensorDescriptor.from_tensor(row_terms, [1, tile.columns]), partials, work,
@@ -58,7 +58,7 @@ def _padded_start(start: tl.tensor, sequence: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["tokens", "padded"])
-def _query_kernel(
+def _query_gradient(
     qkv: tl.tensor, memory: tl.tensor, out: tl.tensor, grad: tl.tensor, log_totals: tl.tensor,
     row_terms: tl.tensor, qkv_grad: tl.tensor, work: tl.tensor, starts: tl.tensor,
     tokens: tl.int32, padded: tl.int32,
@@ -101,7 +101,7 @@ def _query_kernel(
 
 
 @triton.jit
-def _key_kernel(
+def _key_value_gradient(
     qkv: tl.tensor, memory: tl.tensor, grad: tl.tensor, row_terms: tl.tensor,
     partials: tl.tensor, work: tl.tensor, starts: tl.tensor,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, D: tl.constexpr,

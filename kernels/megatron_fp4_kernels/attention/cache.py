@@ -28,7 +28,7 @@ def append_to_cache(qkv: Tensor, cache: PagedCache, pages: Tensor, slots: Tensor
     if uses_reference(qkv):
         cache.keys[pages, slots], cache.values[pages, slots] = qkv[:, :, -2], qkv[:, :, -1]
         return
-    _append_kernel[qkv.shape[:2]](
+    _append_to_cache[qkv.shape[:2]](
         qkv, cache.addresses, pages, slots, cache.keys.shape[1], *qkv.shape[1:], num_warps=1
     )
 
@@ -39,7 +39,7 @@ def cache_pointer(address: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _append_kernel(
+def _append_to_cache(
     qkv: tl.tensor, addresses: tl.tensor, pages: tl.tensor, slots: tl.tensor,
     PAGE: tl.constexpr, KV_HEADS: tl.constexpr, SLOTS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -42,7 +42,7 @@ def attention_forward(
         memory, pages = cache.addresses, cache.pages
         most_pages, page_size = pages.stride(0), cache.keys.shape[1]
         assert page_size % tile.columns == 0
-    _kernel[(jobs * kv_heads,)](
+    _attention[(jobs * kv_heads,)](
         qkv, memory, pages, work, sequences.starts, sequences.contexts, out, log_totals,
         tokens, most_pages, scale * math.log2(math.e), kv_heads, queries, head_dim, page_size,
         tile.rows, tile.columns, **tile.launch, enable_fp_fusion=False,
@@ -84,7 +84,7 @@ def _fold_blocks(
 
 
 @triton.jit(do_not_specialize=["tokens", "most_pages"])
-def _kernel(
+def _attention(
     qkv: tl.tensor, memory: tl.tensor, pages: tl.tensor, work: tl.tensor,
     starts: tl.tensor, contexts: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
     tokens: tl.int32, most_pages: tl.int32, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,

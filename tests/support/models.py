@@ -1,0 +1,52 @@
+"""The product's objects for a config, and the comparisons that many tests make."""
+
+import numpy as np
+import torch
+
+from megatron_fp4.layers.experts import ExpertProjection
+from megatron_fp4.learner.learner import Learner
+from megatron_fp4.learner.loss import Example, policy_loss
+from megatron_fp4.models.load import load_policy
+from megatron_fp4.models.source import find_model
+from megatron_fp4.sampler import Sampler
+from megatron_fp4_kernels.nvfp4 import outer_scale, quantize_reference
+
+
+def policy_for(config, trainable=False):
+    return load_policy(find_model(config.model), config, trainable=trainable)
+
+
+def trainer_for(config):
+    learner = Learner(policy_for(config, trainable=True), config)
+    return learner, Sampler(learner.policy, config.rollout, ())
+
+
+def backward(learner, rollouts, advantages=None):
+    config = learner.config
+    advantages = advantages or [(-1.0) ** index for index in range(len(rollouts))]
+    examples = [Example(*pair) for pair in zip(rollouts, advantages, strict=True)]
+    loss = policy_loss(examples, config.algorithm, config.rollout.max_new_tokens)
+    return learner.backward(rollouts, config.rollout.temperature, loss)
+
+
+def same_bits(rollouts, scores):
+    sampled = np.concatenate([rollout.logprobs for rollout in rollouts])
+    return len(sampled) > 0 and np.array_equal(sampled, np.concatenate(scores.logprobs))
+
+
+def projections(policy):
+    return [module for module in policy.modules() if isinstance(module, ExpertProjection)]
+
+
+def packed_codes(policy):
+    return torch.cat([p.packed.load().codes.flatten() for p in projections(policy)]).cpu()
+
+
+def assert_packed_follow_parameters(policy):
+    for projection in projections(policy):
+        weight, packed = projection.weight.detach().cpu(), projection.packed.load()
+        outer = outer_scale(weight.abs().amax((1, 2))).repeat_interleave(weight.shape[1])
+        expected = quantize_reference(weight.flatten(0, 1), outer)
+        assert torch.equal(packed.codes.cpu(), expected.codes)
+        assert torch.equal(packed.scales.float().cpu(), expected.scales.float())
+        assert torch.equal(packed.outer.cpu(), outer)

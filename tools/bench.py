@@ -1,0 +1,73 @@
+"""Benchmarks of the product's own sampler and learner, each beside its baseline.
+
+    python tools/bench.py experts|rollout|learner|step [key=value ...] [--json FILE]
+
+`rollout` and `learner` also run under torchrun, at the shape and layout that the keys give.
+"""
+
+import argparse
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from megatron_fp4.compat.megatron_import import import_megatron
+from megatron_fp4.errors import MismatchError, UserError
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("benchmark", choices=["experts", "rollout", "learner", "step"])
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--recipes", nargs="+", help="what to run; default: nvfp4 and bf16")
+    parser.add_argument("--sizes", nargs="+", type=int, help="rows per expert, or batch sizes")
+    parser.add_argument("--tokens", type=int, default=65536, help="learner: tokens in an update")
+    parser.add_argument("--profile", action="store_true", help="print the time by kernel")
+    return parser.parse_intermixed_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if not torch.cuda.is_available():
+        raise UserError("The benchmarks need a GPU.")
+    import_megatron()
+    from megatron_fp4.parallel import world
+    from tools.benchmarks.measure import copy_bandwidth
+
+    torch.cuda.set_device(world.device())
+    arguments.bandwidth = copy_bandwidth()
+    rows = list(importlib.import_module(f"tools.benchmarks.{arguments.benchmark}").run(arguments))
+    if world.rank() != 0:
+        return
+    card = f"{world.size()} × {torch.cuda.get_device_name()}"
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    title = f"{arguments.benchmark} on {card}, copying {arguments.bandwidth / 1e12:.2f} TB/s"
+    table = Table(*columns, title=title, box=None)
+    for row in rows:
+        table.add_row(*(_format(row.get(column, "")) for column in columns))
+    Console(width=max(Console().width, 170)).print(table)
+    if arguments.json:
+        result = {"card": card, "bytes_per_second": arguments.bandwidth, "rows": rows}
+        arguments.json.write_text(json.dumps(result, indent=2) + "\n")
+
+
+def _format(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return str(value)
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    try:
+        main()
+    except (UserError, MismatchError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 3)

@@ -1,0 +1,57 @@
+"""The two expert GEMMs, and the whole MoE layer, against `torch._grouped_mm` in BF16.
+
+Every expert gets the same number of rows. Even packed, the weights are several times the L2 cache.
+"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+import torch
+
+from megatron_fp4 import load_config
+from megatron_fp4.layers.moe import MoE
+from megatron_fp4.models.load import load_policy
+from megatron_fp4.models.source import find_model
+from megatron_fp4_kernels.grouping import group_by_expert
+from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row, replayed_seconds
+
+
+def run(arguments: Namespace) -> Iterator[Row]:
+    for recipe in arguments.recipes or RECIPES:
+        one_layer = ("model.layers=1", "model.vocab_size=512", f"precision.recipe={recipe}")
+        config = load_config(None, [*QWEN3_30B_A3B, *one_layer, *arguments.overrides])
+        moe = load_policy(find_model(config.model), config, trainable=True).decoder.layers[0].mlp
+        for rows in arguments.sizes or (1, 8, 16, 64, 256, 1024, 4096):
+            yield {"recipe": recipe, "rows an expert": rows, **_measure(moe, rows)}
+
+
+@torch.no_grad()
+def _measure(moe: MoE, rows: int) -> Row:
+    shape, ops = moe.architecture, moe.operators
+    slots = torch.arange(rows * shape.experts, device="cuda", dtype=torch.int32)
+    groups = group_by_expert((slots % shape.experts).view(-1, shape.top_k), shape.experts)
+    x = torch.randn(len(groups.positions), shape.hidden_size, device="cuda", dtype=torch.bfloat16)
+    inputs = ops.expert_input(x)
+    hidden = ops.activation(ops.gate_up(inputs, moe.gate_up.operand, groups), groups)
+    # The baseline gets its rows already gathered.
+    gathered, ends = x[groups.tokens], groups.offsets[1:]
+    narrow = torch.randn_like(gathered[:, : shape.expert_width]).contiguous()
+
+    def ours() -> None:
+        ops.gate_up(inputs, moe.gate_up.operand, groups)
+        ops.down(hidden, moe.down.operand, groups)
+
+    def baseline() -> None:
+        torch._grouped_mm(gathered, moe.gate_up.weight.mT, ends)
+        torch._grouped_mm(narrow, moe.down.weight.mT, ends)
+
+    repeats = max(2, 40 // rows**0.5)
+    gemms, stock = (replayed_seconds(work, int(repeats)) for work in (ours, baseline))
+    routed = ops.top_k(ops.router(x, moe.router.weight), shape.top_k, True)[1]
+    return {
+        "GEMMs µs": gemms * 1e6,
+        "torch._grouped_mm µs": stock * 1e6,
+        "speed-up": stock / gemms,
+        "whole layer µs": replayed_seconds(lambda: moe(x[:, None]), int(repeats)) * 1e6,
+        "experts it touched": len(routed.unique()),
+    }

@@ -1,0 +1,48 @@
+"""Whole GRPO steps: where the seconds go."""
+
+import statistics
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_fp4 import Config, load_config
+from megatron_fp4.rl.grpo import GRPO
+from megatron_fp4.rl.run import open_run
+from tools.benchmarks import measure
+from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row
+
+WORKLOAD = (
+    "model.layers=4",
+    "data.train=task:add",
+    "data.max_prompt_tokens=16",
+    "rollout.prompts_per_step=32",
+    "rollout.group_size=8",
+    "rollout.max_new_tokens=1024",
+    f"reward.function={Path(__file__).with_name('reward.py')}:checksum",
+)
+
+
+def run(arguments: Namespace) -> Iterator[Row]:
+    for recipe in arguments.recipes or RECIPES:
+        measure.release_memory()
+        with tempfile.TemporaryDirectory() as folder:
+            settings = (f"precision.recipe={recipe}", f"run.dir={folder}", *arguments.overrides)
+            yield _time_steps(load_config(None, [*QWEN3_30B_A3B, *WORKLOAD, *settings]))
+
+
+def _time_steps(config: Config) -> Row:
+    with open_run(config) as run:
+        grpo = GRPO(run)
+        # The first step compiles kernels and captures graphs, once for the whole run.
+        first, *steps = (grpo.step(step).metrics for step in range(1, 4))
+    phases = ("rollout", "reward", "update", "switch", "step")
+    seconds = {f"{p} s": statistics.fmean(step[f"time/{p}"] for step in steps) for p in phases}
+    return {
+        "recipe": config.precision.recipe,
+        **seconds,
+        "switching %": 100 * seconds["switch s"] / seconds["step s"],
+        "first step s": first["time/step"],
+        "peak GiB": measure.peak_gib(),
+        "mismatch": max(step["mismatch/max_abs"] for step in (first, *steps)),
+    }
