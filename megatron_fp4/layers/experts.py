@@ -1,9 +1,6 @@
 """One projection of this rank's experts: its BF16 parameter and the NVFP4 copy made from it."""
 
-from typing import Any
-
 import torch
-from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
@@ -71,17 +68,3 @@ class ExpertProjection(nn.Module):
         """Keep only the packed copy, for a model that will not be trained."""
         if self.packed is not None:
             self.weight.data = self.weight.new_empty(0, *self.shape[1:])
-
-    def sharded_state_dict(
-        self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: dict[str, Any]
-    ) -> dict[str, ShardedTensor]:
-        key, axis = f"{prefix}weight", len(sharded_offsets)
-        shard = ShardedTensor.from_rank_offsets(
-            key,
-            self.weight,
-            *sharded_offsets,
-            (axis, self.groups.ep.rank(), self.groups.ep.size()),
-            replica_id=(0, 0, self.groups.expt_dp.rank()),
-            prepend_axis_num=axis,
-        )
-        return {key: shard}

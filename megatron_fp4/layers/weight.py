@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from megatron_fp4.parallel import world
@@ -29,21 +28,8 @@ class RowSharded(nn.Module):
 
     def __init__(self, rows: int, columns: int, group: dist.ProcessGroup) -> None:
         super().__init__()
-        self.group = group
         self.weight = empty_parameter(rows // group.size(), columns)
         set_tensor_model_parallel_attributes(self.weight, is_parallel=True, dim=0, stride=1)
-
-    def sharded_state_dict(
-        self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: dict[str, Any]
-    ) -> dict[str, Any]:
-        return make_sharded_tensors_for_checkpoint(
-            {"weight": self.weight},
-            prefix,
-            {"weight": 0},
-            sharded_offsets,
-            tp_group=self.group,
-            dp_cp_group=metadata["dp_cp_group"],
-        )
 
 
 class RMSNorm(Replicated):

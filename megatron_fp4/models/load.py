@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from megatron_fp4.config import Config
+from megatron_fp4.errors import UserError
 from megatron_fp4.layers.experts import ExpertProjection
 from megatron_fp4.layers.kernel_choice import choose_kernels
 from megatron_fp4.layers.policy import Policy
+from megatron_fp4.models.checkpoint_tensors import CheckpointTensors
 from megatron_fp4.models.hf_weights import HFWeights
 from megatron_fp4.models.random_weights import RandomWeights
 from megatron_fp4.models.source import ModelSource
@@ -31,6 +33,8 @@ def load_policy(source: ModelSource, config: Config, *, trainable: bool) -> Poli
     architecture.check_layout(config.parallel, world.size())
     weights = _weights_of(source, config)
     world.start(config.parallel)
+    if source.is_checkpoint:
+        _check_ranks_agree(source)
     choose_kernels(architecture)
     policy = Policy(architecture, config).requires_grad_(trainable)
     for name, module in policy.named_weights():
@@ -53,7 +57,19 @@ def own_rows(policy: Policy, module: nn.Module) -> slice:
 def _weights_of(source: ModelSource, config: Config) -> WeightSource:
     if source.folder is None:
         return RandomWeights(source.architecture, source.config, config.run.seed)
+    if source.is_checkpoint:
+        return CheckpointTensors(source.folder)
     return HFWeights(source.weights_folder(), source.architecture, source.hf_config["model_type"])
+
+
+def _check_ranks_agree(source: ModelSource) -> None:
+    """A run that is still training may publish a checkpoint while the ranks look for its newest."""
+    assert source.folder is not None
+    if len(found := sorted(set(world.gather(source.folder.name)))) > 1:
+        raise UserError(
+            f"The ranks found different checkpoints in {source.folder.parent}: "
+            f"{', '.join(found)}. Try again, or give one of them as model.path."
+        )
 
 
 @torch.no_grad()

@@ -6,11 +6,14 @@ from functools import cached_property
 from pathlib import Path
 
 from megatron_fp4.config import ModelConfig
+from megatron_fp4.config_file import RUN_CONFIG
 from megatron_fp4.data import Tokenizer, load_tokenizer
 from megatron_fp4.errors import UserError
 from megatron_fp4.layers.architecture import Architecture
+from megatron_fp4.models.checkpoint import is_checkpoint, list_checkpoints, verify
 from megatron_fp4.models.families import HFConfig, architecture_of, random_model_config
 
+_GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model")
 
 
@@ -20,6 +23,10 @@ class ModelSource:
 
     config: ModelConfig
     folder: Path | None
+
+    @cached_property
+    def is_checkpoint(self) -> bool:
+        return self.folder is not None and is_checkpoint(self.folder)
 
     @cached_property
     def hf_config(self) -> HFConfig:
@@ -49,12 +56,28 @@ class ModelSource:
         """The ids that end a response. No other generation setting of the model is inherited."""
         ids = list(self.tokenizer.eos_ids) if self.has_tokenizer else []
         if self.folder is not None:
-            generation = self.folder / "generation_config.json"
-            for settings in (self.hf_config, _read_json(generation) if generation.exists() else {}):
+            for settings in (self.hf_config, self._generation_config):
                 listed = settings.get("eos_token_id")
                 ids += listed if isinstance(listed, list) else [listed]
         size = self.architecture.vocab_size
         return tuple(dict.fromkeys(id_ for id_ in ids if id_ is not None and 0 <= id_ < size))
+
+    @cached_property
+    def _generation_config(self) -> HFConfig:
+        if self.folder is None or not (self.folder / _GENERATION_CONFIG).exists():
+            return {}
+        return _read_json(self.folder / _GENERATION_CONFIG)
+
+    def describe_in(self, folder: Path) -> None:
+        """Write all but the weights, so that `folder` gives the same shape, tokens and EOS ids."""
+        generation = self._generation_config
+        if self.config.tokenizer and self.eos_ids:
+            generation = generation | {"eos_token_id": list(self.eos_ids)}
+        for name, settings in (("config.json", self.hf_config), (_GENERATION_CONFIG, generation)):
+            if settings:
+                (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
+        if self.has_tokenizer:
+            self.tokenizer.save(folder)
 
     def weights_folder(self) -> Path:
         """Where the safetensors are. For a hub name this downloads them."""
@@ -76,6 +99,20 @@ def find_model(config: ModelConfig) -> ModelSource:
                 "Give a Hugging Face folder, a run.dir or a hub name such as owner/model."
             )
         folder = _download(config.path, ["*.json", "*.txt", "*.jinja", "tokenizer.model"])
+    elif checkpoints := list_checkpoints(folder):
+        return open_checkpoint(config, checkpoints[-1])
+    elif is_checkpoint(folder):
+        return open_checkpoint(config, folder)
+    elif (folder / RUN_CONFIG).exists() and not (folder / "config.json").exists():
+        raise UserError(
+            f"model.path={config.path} is a run with no checkpoint. "
+            "Wait for its first save, or give the model that it started from."
+        )
+    return ModelSource(config, folder)
+
+
+def open_checkpoint(config: ModelConfig, folder: Path) -> ModelSource:
+    verify(folder)
     return ModelSource(config, folder)
 
 

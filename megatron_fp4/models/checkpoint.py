@@ -1,0 +1,66 @@
+"""A checkpoint's folder: where it is, and whether it is whole. This needs no torch."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from megatron_fp4.errors import UserError
+
+FORMAT_VERSION = 1
+CHECKPOINTS, MANIFEST, TENSORS = "checkpoints", "manifest.json", "tensors"
+
+
+def checkpoint_folder(run_dir: Path, step: int) -> Path:
+    return run_dir / CHECKPOINTS / f"step-{step:06d}"
+
+
+def list_checkpoints(run_dir: Path) -> list[Path]:
+    """Oldest first. A save gets its name only once it is complete."""
+    folders = (run_dir / CHECKPOINTS).glob("step-*")
+    named = [folder for folder in folders if re.fullmatch(r"step-[0-9]+", folder.name)]
+    return sorted(named, key=lambda folder: int(folder.name.removeprefix("step-")))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / TENSORS / "metadata.json").exists()
+
+
+def write_manifest(folder: Path) -> None:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = {str(path.relative_to(folder)): _fingerprint(path) for path in paths}
+    manifest = {"format_version": FORMAT_VERSION, "files": files}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def verify(folder: Path) -> None:
+    """Check every file against the manifest, without reading any tensor."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if (version := manifest["format_version"]) != FORMAT_VERSION:
+            raise UserError(
+                f"The checkpoint {folder} has format version {version}, and this release reads "
+                f"version {FORMAT_VERSION}. Use the release that wrote it."
+            )
+        for name, fingerprint in manifest["files"].items():
+            if _fingerprint(folder / name) != fingerprint:
+                raise damaged(folder, f"{name} is not as it was written")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(folder, error) from error
+
+
+def damaged(folder: Path, cause: object) -> UserError:
+    fix = "Restore it from a copy"
+    others = list_checkpoints(folder.parent.parent)
+    if folder in others[1:]:
+        fix += f", or move it away to go back to {others[others.index(folder) - 1].name}"
+    first_line = str(cause).strip().partition("\n")[0]
+    return UserError(f"The checkpoint {folder} is damaged ({first_line}). {fix}.")
+
+
+def _fingerprint(path: Path) -> dict[str, Any]:
+    # Each tensor in a data file has a CRC of its own, which the rank that reads it checks.
+    if path.suffix == ".distcp":
+        return {"bytes": path.stat().st_size}
+    return {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}

@@ -1,0 +1,44 @@
+"""Cut a run's logs back to the step of its checkpoint, so that no step is in them twice."""
+
+import json
+import os
+import struct
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+
+# An event file's record: the length and its CRC, the event, and the event's CRC.
+_HEADER, _FOOTER_BYTES = struct.Struct("<QI"), 4
+
+
+def rewind_rows(path: Path, step: int) -> None:
+    """Keep the JSONL rows up to `step`. A last line that a kill tore goes too."""
+    if not path.exists():
+        return
+    kept = 0
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                    kept = file.tell()
+            except (ValueError, KeyError, TypeError):
+                continue
+    os.truncate(path, kept)
+
+
+def rewind_events(folder: Path, step: int) -> None:
+    """The same for each TensorBoard event file in `folder`."""
+    for path in folder.glob("events.out.tfevents.*"):
+        kept, size = 0, path.stat().st_size
+        with path.open("rb") as file:
+            while kept + _HEADER.size <= size:
+                length, _ = _HEADER.unpack(file.read(_HEADER.size))
+                end = file.tell() + length + _FOOTER_BYTES
+                try:
+                    if end > size or Event.FromString(file.read(length)).step > step:
+                        break
+                except DecodeError:
+                    break
+                kept = file.seek(end)
+        os.truncate(path, kept)

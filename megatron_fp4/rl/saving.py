@@ -1,0 +1,93 @@
+"""Write a checkpoint, publish it whole, and only then drop older ones."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint import CheckpointException
+
+from megatron_fp4.config import Config
+from megatron_fp4.config_file import RUN_CONFIG, dump_config
+from megatron_fp4.errors import UserError
+from megatron_fp4.learner.checkpoint import save_tensors
+from megatron_fp4.learner.learner import Learner
+from megatron_fp4.models.checkpoint import (
+    TENSORS,
+    checkpoint_folder,
+    list_checkpoints,
+    write_manifest,
+)
+from megatron_fp4.models.checkpoint_tensors import CheckpointTensors
+from megatron_fp4.models.source import ModelSource
+from megatron_fp4.parallel import world
+from megatron_fp4.rl.durable import cannot_write, publish, remove_folder, unfinished, writing_to
+from megatron_fp4.rl.resume import PROGRESS, Progress
+from megatron_fp4.rl.run_folder import NOT_SAVED_YET, REFERENCE
+
+
+@dataclass(frozen=True)
+class Saver:
+    """Every rank must call each method."""
+
+    config: Config
+    model: ModelSource
+    learner: Learner
+
+    def save(self, progress: Progress) -> Path:
+        run_dir = self.config.run.dir
+        folder = checkpoint_folder(run_dir, progress.step)
+        self._write(folder, progress, self.learner.optimizer)
+        if world.rank() == 0:
+            with writing_to(run_dir):
+                (run_dir / NOT_SAVED_YET).unlink(missing_ok=True)
+                for old in list_checkpoints(run_dir)[: -self.config.run.keep_checkpoints]:
+                    remove_folder(old)
+        return folder
+
+    def save_reference(self, progress: Progress) -> None:
+        """Keep the starting weights for the KL penalty, where nothing else is sure to."""
+        self._write(self.config.run.dir / REFERENCE, progress, None)
+
+    def _write(self, folder: Path, progress: Progress, optimizer: Any | None) -> None:
+        draft = unfinished(folder)
+        try:
+            (draft / TENSORS).mkdir(parents=True, exist_ok=True)
+            save_tensors(draft, self.learner.policy, optimizer)
+            if world.rank() == 0:
+                _check_all_ranks_wrote_here(draft)
+                self.model.describe_in(draft)
+                (draft / RUN_CONFIG).write_text(dump_config(self.config))
+                (draft / PROGRESS).write_text(progress.model_dump_json(indent=2) + "\n")
+                write_manifest(draft)
+                publish(folder)
+        except (Exception, CheckpointException) as error:
+            # Writers disguise a full disk: torch as a RuntimeError, tokenizers as an Exception.
+            cause = _system_error(error)
+            if world.rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+            if cause is None:
+                raise
+            raise cannot_write(self.config.run.dir, cause) from error
+        world.gather(None)  # No rank may go on, or exit, before the checkpoint has its name.
+
+
+def _system_error(error: BaseException | None) -> str | None:
+    """The operating system's refusal behind `error`, if there is one."""
+    if isinstance(error, CheckpointException):
+        rank, (cause, _) = min(error.failures.items())
+        return f"rank {rank} could not write its tensors: {_system_error(cause) or cause}"
+    if error is None or isinstance(error, UserError):
+        return None
+    if isinstance(error, OSError) or "os error" in str(error):
+        return str(error)
+    return _system_error(error.__context__)
+
+
+def _check_all_ranks_wrote_here(draft: Path) -> None:
+    for name in CheckpointTensors(draft).data_files():
+        if not (draft / TENSORS / name).exists():
+            raise UserError(
+                f"Rank 0 cannot see {draft / TENSORS / name}, which another rank wrote. "
+                "Put run.dir on a file system that all nodes share."
+            )

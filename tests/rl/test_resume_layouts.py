@@ -1,0 +1,108 @@
+"""One launch of four ranks runs this file as a module. The tests read what it left behind."""
+
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_fp4.compat.torch_adam import adam_shards, adam_steps
+from megatron_fp4.parallel import world
+from megatron_fp4.rl.grpo import GRPO, train
+from megatron_fp4.rl.run import open_run
+from tests.support.resuming import (
+    assert_same_run,
+    assert_same_tensors,
+    checkpoint_names,
+    repeatable_metrics,
+    saved_tensors,
+)
+from tests.support.runs import run_ranks, tiny_config
+
+TP2_EP2 = ("parallel.tp=2", "parallel.ep=2")
+PP2 = ("parallel.pp=2", "model.tie_embeddings=true")
+BROKEN_RUNS = {
+    "tp2-ep2": (*TP2_EP2, "algorithm.kl_coef=0.1", "data.eval=task:next-digit", "eval.every=2"),
+    "pp2-tied": PP2,
+    "frozen-experts": (*TP2_EP2, "learner.freeze=[*.gate_up.*,*.down.*]"),
+    "frozen-stage": ("parallel.pp=2", "learner.freeze=[embedding.*,decoder.layers.0.*]"),
+}
+MOVES = {
+    "ep4": ("tp2-ep2", "parallel.ep=4"),
+    "tp4": ("tp2-ep2", "parallel.tp=4"),
+    "pp2-ep2": ("tp2-ep2", "parallel.pp=2", "parallel.ep=2"),
+    "tp2-tied": ("pp2-tied", "parallel.tp=2", "model.tie_embeddings=true"),
+}
+
+
+def config_of(run_dir, *settings):
+    short = ("run.steps=4", "rollout.max_new_tokens=2", "eval.max_new_tokens=2")
+    return tiny_config(f"run.dir={run_dir}", *short, *settings)
+
+
+def stop_after_two_steps(config):
+    with open_run(config) as run:
+        grpo = GRPO(run)
+        for step in run.steps():
+            if step == 2 and world.rank() == world.size() - 1:
+                signal.raise_signal(signal.SIGTERM)
+            run.finish_step(step, grpo.step(step))
+
+
+def load_and_save_again(source, run_dir, *settings):
+    """Resume step 2 of `source`, and save it untouched as step 3."""
+    if world.rank() == 0:
+        step = Path("checkpoints", "step-000002")
+        shutil.copytree(source / step, run_dir / step)
+    world.gather(None)
+    with open_run(config_of(run_dir, *settings)) as run:
+        optimizer = run.learner.optimizer
+        assert adam_steps(optimizer) == 2
+        # Weights and master weights are read apart, so they agree only if both are in place.
+        for weight, first, state in adam_shards(optimizer):
+            master = state["param"]
+            assert torch.equal(master.bfloat16(), weight.flatten()[first : first + len(master)])
+        run.saver.save(run.saved.model_copy(update={"step": 3}))
+
+
+def run_all(root):
+    for name, settings in BROKEN_RUNS.items():
+        train(config_of(root / f"{name}-unbroken", *settings))
+        stop_after_two_steps(config_of(root / name, *settings))
+        train(config_of(root / name, *settings))
+    for name, (source, *settings) in MOVES.items():
+        load_and_save_again(root / source, root / name, *settings)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("layouts")
+    run_ranks(4, "tests.rl.test_resume_layouts", root)
+    return root
+
+
+@pytest.mark.parametrize("name", BROKEN_RUNS)
+def test_a_run_that_one_rank_stopped_resumes_to_the_bits_of_an_unbroken_one(runs, name):
+    assert checkpoint_names(runs / name) == ["step-000002", "step-000004"]
+    assert_same_run(runs / name, runs / f"{name}-unbroken", 4)
+    assert all(row["train/grad_norm"] > 0 for row in repeatable_metrics(runs / name))
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_weights_and_optimizer_state_move_to_another_layout(runs, name):
+    assert_same_tensors(saved_tensors(runs / name, 3), saved_tensors(runs / MOVES[name][0], 2))
+
+
+def test_weights_and_optimizer_state_move_to_one_rank(runs, tmp_path):
+    world.start(config_of(tmp_path).parallel)
+    load_and_save_again(runs / "tp2-ep2", tmp_path)
+    saved = saved_tensors(runs / "tp2-ep2", 2)
+    assert_same_tensors(saved_tensors(tmp_path, 3), saved)
+    assert saved["output_layer.weight"].shape == (257, 64)
+    assert saved["optimizer.state.exp_avg.output_layer.weight"].any()
+
+
+if __name__ == "__main__":
+    run_all(Path(sys.argv[1]))
