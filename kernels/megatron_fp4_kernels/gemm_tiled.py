@@ -10,10 +10,10 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import tiles as tuning
 from .backend import multiprocessors
 from .gemm_streamed import load_scales
 from .grouping import load_tile
+from .tiles import tuning
 
 
 def tiled_gemm(
@@ -32,7 +32,7 @@ def tiled_gemm(
     Without `transpose`, `weights` is [experts, K, N]. Without `tiles` all rows go through the
     first matrix. `row_scales` is indexed as `x` is.
     """
-    tile = tuning.TILED
+    tile = tuning(x.device).tiled
     block = [1, tile.columns, tile.depth] if transpose else [1, tile.depth, tile.columns]
     source = x if gather is not None else TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
     _tiled_gemm[(multiprocessors(x.device),)](
@@ -52,7 +52,7 @@ def add_weight_gradient(
     x_gather: Tensor | None = None,
 ) -> None:
     """Add each expert's `grad[grad_gather].T @ x[x_gather]` to `total` [experts, N, K] FP32."""
-    tile = tuning.WEIGHT_GRADIENT
+    tile = tuning(x.device).weight_gradient
     experts, columns, depth = total.shape
     assert total.dtype == torch.float32
     left = (
@@ -122,10 +122,12 @@ def _load_rows(
     column: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if gather is None:
-        return load_ragged(x, first, count, [start, column])
-    m, n = start + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)[None, :]
-    source = tl.load(gather + first + m, m < count, 0).to(tl.int64)
-    return tl.load(x + source[:, None] * WIDTH + n, (m < count)[:, None] & (n < WIDTH), 0.0)
+        rows = load_ragged(x, first, count, [start, column])
+    else:
+        m, n = start + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)[None, :]
+        source = tl.load(gather + first + m, m < count, 0).to(tl.int64)
+        rows = tl.load(x + source[:, None] * WIDTH + n, (m < count)[:, None] & (n < WIDTH), 0.0)
+    return rows
 
 
 @triton.jit

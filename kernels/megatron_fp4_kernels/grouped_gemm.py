@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from . import tiles as tuning
 from .backend import KernelPath, kernel_path, uses_reference
 from .gemm_native import native_gemm
 from .gemm_streamed import streamed_gemm
@@ -12,6 +11,7 @@ from .grouping import Groups
 from .nvfp4 import Quantized
 from .quantize import unpack
 from .shift_mask import ShiftMaskWeights
+from .tiles import TILED_ROWS, tuning
 from .weights import CachedWeights, PackedWeights, RowMajorWeights
 
 Rows = Tensor | Quantized
@@ -45,17 +45,18 @@ def grouped_gemm(x: Rows, weights: Weights, groups: Groups, *, gather: bool = Fa
         _reference(*_operand(x), *_operand(weights), groups, index, out)
         return out
     assert groups.tiles is not None
+    tiles = tuning(out.device)
     if isinstance(weights, RowMajorWeights) and isinstance(x, Quantized):
-        native_gemm(x, weights, out, tuning.NATIVE_FP4[groups.tile_rows], groups.tiles, index)
+        native_gemm(x, weights, out, tiles.native_fp4[groups.tile_rows], groups.tiles, index)
         return out
     values, row_scales = _operand(x)
-    if groups.tile_rows == tuning.TILED_ROWS:
+    if groups.tile_rows == TILED_ROWS:
         # With many rows to an expert, unpacking its weights once beats doing so for each tile.
         matrices, expert_scales = _operand(weights)
         tiled_gemm(values, matrices, out, groups.tiles, index, row_scales, expert_scales)
     else:
         assert isinstance(weights, Tensor | ShiftMaskWeights)
-        table = tuning.STREAMED_BF16 if isinstance(weights, Tensor) else tuning.STREAMED_FP4
+        table = tiles.streamed_bf16 if isinstance(weights, Tensor) else tiles.streamed_fp4
         tile = table[groups.tile_rows]
         streamed_gemm(values, weights, out, tile, groups.tiles, index, row_scales)
     return out

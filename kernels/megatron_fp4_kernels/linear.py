@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tiles as tuning
 from .backend import uses_reference
 from .gemm_streamed import streamed_gemm
 from .gemm_tiled import tiled_gemm
 from .gradients import accumulate
+from .tiles import tuning
 
 
 def linear(x: Tensor, weight: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -24,7 +24,7 @@ def linear_forward(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if uses_reference(x):
         return (x.double() @ weight.double().T).to(dtype)
     out = x.new_empty(len(x), len(weight), dtype=dtype)
-    tile = tuning.dense_tile(*out.shape)
+    tile = tuning(x.device).dense_tile(*out.shape)
     if tile is None:
         tiled_gemm(x.contiguous(), weight[None], out)
     else:

@@ -1,6 +1,7 @@
-"""Tile sizes, tuned on an H100. Only KEY_BLOCK changes a forward result's bits."""
+"""Tile sizes. Only KEY_BLOCK changes a forward result's bits."""
 
 import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,9 @@ import triton
 
 # Attention folds keys in blocks of this size at fixed absolute positions.
 KEY_BLOCK = 64
+# Grouped GEMMs stream the weights past up to 64 rows. From this many on they tile both operands.
+TILED_ROWS = 128
+STREAMED_ROWS = (8, 16, 32, 64)
 
 
 class Tile(NamedTuple):
@@ -22,50 +26,70 @@ class Tile(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# Grouped GEMMs stream the weights past a few rows, or tile both operands, by rows per tile.
-TILED_ROWS = 128
-STREAMED_FP4 = {
-    8: Tile(8, 64, 128, 4, 4),
-    16: Tile(16, 64, 128, 4, 4),
-    32: Tile(32, 128, 128, 4, 3),
-    64: Tile(64, 128, 128, 4, 3),
-}
-STREAMED_BF16 = {rows: Tile(rows, 64, 128, 4, 4) for rows in STREAMED_FP4}
-NATIVE_FP4 = {rows: Tile(max(rows, 16), 128, 128, 4, 3) for rows in (*STREAMED_FP4, TILED_ROWS)}
-TILED = Tile(TILED_ROWS, 256, 64, 8, 3)
-WEIGHT_GRADIENT = Tile(128, 256, 64, 8, 3)
+@dataclass
+class Tuning:
+    """Grouped GEMMs have a tile for each tile height. Dense ones take the first entry of
+    (most rows, most columns, tile) that holds them, and past the last they are tiled.
+    In attention's forward each warp must own whole rows, so there are 16 rows to a warp.
+    """
 
-# Each warp must own whole rows of the scores: 16 rows to a warp.
-ATTENTION_PREFILL = Tile(128, KEY_BLOCK, 0, 8, 3)
-ATTENTION_DECODE = Tile(64, KEY_BLOCK, 0, 4, 3)
-ATTENTION_QUERY_GRADIENT = Tile(128, 64, 0, 8, 3)
-ATTENTION_KEY_GRADIENT = Tile(128, 64, 0, 8, 3)
+    streamed_fp4: dict[int, Tile]
+    streamed_bf16: dict[int, Tile]
+    native_fp4: dict[int, Tile]
+    dense: list[tuple[int, int, Tile]]
+    tiled: Tile
+    weight_gradient: Tile
+    prefill: Tile
+    decode: Tile
+    query_gradient: Tile
+    key_gradient: Tile
 
-
-def rows_per_tile(rows: int, experts: int) -> int:
-    """The tile height that fits most experts' rows in one tile, if they are spread evenly."""
-    mean = rows / experts
-    if mean > 96:
-        return TILED_ROWS
-    return next((height for height in STREAMED_FP4 if 2 * mean <= height), max(STREAMED_FP4))
+    def dense_tile(self, rows: int, columns: int) -> Tile | None:
+        return next((t for m, n, t in self.dense if rows <= m and columns <= n), None)
 
 
-def dense_tile(rows: int, columns: int) -> Tile | None:
-    """The streaming tile of a dense GEMM, or None where tiling both operands fills the card."""
-    if rows * columns >= 96 * 128 * 256 and rows > 64 and columns >= 256:
-        return None
-    if columns <= 256:
-        return Tile(16, 16, 256, 1, 4) if rows <= 1024 else Tile(64, 32, 128, 4, 4)
-    if rows <= 16:
-        return Tile(16, 32, 256, 2, 4)
-    if rows * columns <= 64 * 2048:
-        return Tile(16, 64, 256, 4, 4)
-    return Tile(64, 64, 128, 4, 4)
+_ANY = 1 << 62
+_NATIVE = {rows: Tile(max(rows, 16), 128, 128, 4, 3) for rows in (*STREAMED_ROWS, TILED_ROWS)}
 
+# For cards with 227 KiB of shared memory.
+ROOMY = Tuning(
+    streamed_fp4={
+        8: Tile(8, 64, 128, 4, 4),
+        16: Tile(16, 64, 128, 4, 4),
+        32: Tile(32, 128, 128, 4, 3),
+        64: Tile(64, 128, 128, 4, 3),
+    },
+    streamed_bf16={rows: Tile(rows, 64, 128, 4, 4) for rows in STREAMED_ROWS},
+    native_fp4=_NATIVE,
+    dense=[
+        (1024, 256, Tile(16, 16, 256, 1, 4)),
+        (_ANY, 256, Tile(64, 32, 128, 4, 4)),
+        (16, _ANY, Tile(16, 32, 256, 2, 4)),
+        (64, 2048, Tile(16, 64, 256, 4, 4)),
+        (64, _ANY, Tile(64, 64, 128, 4, 4)),
+        (512, 8192, Tile(64, 64, 128, 4, 4)),
+    ],
+    tiled=Tile(TILED_ROWS, 256, 64, 8, 3),
+    weight_gradient=Tile(128, 256, 64, 8, 5),
+    prefill=Tile(128, KEY_BLOCK, 0, 8, 3),
+    decode=Tile(64, KEY_BLOCK, 0, 4, 5),
+    query_gradient=Tile(128, 64, 0, 8, 3),
+    key_gradient=Tile(128, 64, 0, 8, 3),
+)
 
-def row_warps(width: int) -> int:
-    """Warps for a kernel that holds one row. It follows the width alone, and so do row sums."""
-    return min(max(triton.next_power_of_2(width) // 512, 1), 8)
+# For cards with 99 KiB. These fit, and have not been tuned.
+COMPACT = Tuning(
+    streamed_fp4={rows: Tile(rows, 64, 128, 4, 3) for rows in STREAMED_ROWS},
+    streamed_bf16={rows: Tile(rows, 64, 64, 4, 4) for rows in STREAMED_ROWS},
+    native_fp4=_NATIVE,
+    dense=[(64, _ANY, Tile(16, 32, 128, 2, 4)), (_ANY, 256, Tile(64, 32, 64, 4, 4))],
+    tiled=Tile(TILED_ROWS, 128, 32, 8, 3),
+    weight_gradient=Tile(128, 128, 32, 8, 3),
+    prefill=Tile(64, KEY_BLOCK, 0, 4, 2),
+    decode=Tile(64, KEY_BLOCK, 0, 4, 2),
+    query_gradient=Tile(64, 32, 0, 4, 2),
+    key_gradient=Tile(64, 32, 0, 4, 2),
+)
 
 
 @functools.cache
@@ -73,3 +97,20 @@ def shared_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return 227 * 1024
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
+def tuning(device: torch.device) -> Tuning:
+    return ROOMY if shared_memory(device) >= 227 * 1024 else COMPACT
+
+
+def rows_per_tile(rows: int, experts: int) -> int:
+    """The tile height that fits most experts' rows in one tile, if they are spread evenly."""
+    mean = rows / experts
+    if mean > 96:
+        return TILED_ROWS
+    return next((height for height in STREAMED_ROWS if 2 * mean <= height), STREAMED_ROWS[-1])
+
+
+def row_warps(width: int) -> int:
+    """Warps for a kernel that holds one row. It follows the width alone, and so do row sums."""
+    return min(max(triton.next_power_of_2(width) // 512, 1), 8)

@@ -83,6 +83,7 @@ class Learner:
             torch._foreach_mul_(gradients, limit / norm)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
+            group["weight_decay"] = self.config.optim.weight_decay * group["wd_mult"]
         self.optimizer.step_with_ready_grads()
 
         torch.cuda.synchronize()

@@ -29,7 +29,7 @@ def test_a_row_has_the_same_bits_in_any_batch(path, columns, depth, dtype):
 def test_the_tiled_kernel_has_the_streamed_kernels_bits(path, monkeypatch):
     x, weight = randn(140, 80), randn(272, 80)
     streamed = linear(x, weight, torch.float32)
-    monkeypatch.setattr(tiles, "dense_tile", lambda rows, columns: None)
+    monkeypatch.setattr(tiles.tuning(x.device), "dense", [])
     assert torch.equal(linear(x, weight, torch.float32), streamed)
 
 

@@ -1,4 +1,4 @@
-"""Compile every kernel for a card that is not here: `python -m tests.support.compile_only 100`.
+"""Compile every kernel for a card that is not here, given its architecture and shared memory.
 
 The launchers run on CPU tensors at Qwen3-30B-A3B's shape, and each launch only compiles. One
 JSON line a kernel goes to standard output.
@@ -74,7 +74,7 @@ def run_experts():
     x, ids = zeros(512, 2048), zeros(512, 8, dtype=torch.int32)
     weights = empty_weights((2, 1536, 2048), CPU, fp4_activations=True)
     weights.quantize_from(zeros(*weights.shape))
-    for tile_rows in (*tiles.STREAMED_FP4, tiles.TILED_ROWS * 2):
+    for tile_rows in (*tiles.STREAMED_ROWS, tiles.TILED_ROWS * 2):
         groups = group_by_expert(ids, 2, expected_rows=tile_rows)
         gate_up = grouped_gemm(quantize(x), weights, groups, gather=True)
     for mean_rows in (8, 200):
@@ -115,6 +115,7 @@ def run_dense():
 
 
 if __name__ == "__main__":
+    tiles.shared_memory = lambda device: int(sys.argv[2])
     compiled = only_compile(int(sys.argv[1]))
     run_experts()
     run_attention()

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .. import tiles as tuning
+from ..tiles import tuning
 from .sequences import Sequences
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -29,7 +29,7 @@ def attention_backward(
     padded = (tokens // _ALIGNMENT.value + len(sequences.contexts)) * _ALIGNMENT.value
     row_terms = log_totals.new_zeros(2 * len(log_totals), padded)
 
-    tile = tuning.ATTENTION_QUERY_GRADIENT
+    tile = tuning(qkv.device).query_gradient
     work = sequences.work(queries, tile.rows)
     _query_gradient[(len(work) * kv_heads,)](
         qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]), out, grad,
@@ -40,7 +40,7 @@ def attention_backward(
     # Few KV heads make too few programs to balance, so several share each head's queries.
     shares = math.gcd(queries, max(8 // kv_heads, 1))
     partials = qkv.new_empty(tokens, kv_heads, shares, 2, head_dim)
-    tile = tuning.ATTENTION_KEY_GRADIENT
+    tile = tuning(qkv.device).key_gradient
     work = sequences.work(1, tile.rows, of_keys=True)
     _key_value_gradient[(len(work) * kv_heads * shares,)](
         qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]),

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
-from .. import tiles as tuning
+from ..tiles import tuning
 from .cache import PagedCache, cache_pointer
 from .sequences import Sequences
 
@@ -29,10 +29,10 @@ def attention_forward(
     queries = slots - 2
     out = qkv.new_empty(tokens, kv_heads, queries, head_dim)
     if sequences.lengths is None:
-        tile, work, jobs = tuning.ATTENTION_DECODE, None, len(sequences.contexts)
+        tile, work, jobs = tuning(qkv.device).decode, None, len(sequences.contexts)
         assert queries <= tile.rows
     else:
-        tile = tuning.ATTENTION_PREFILL
+        tile = tuning(qkv.device).prefill
         work = sequences.work(queries, tile.rows)
         jobs = len(work)
     if cache is None:

@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import pytest
+
+from megatron_fp4 import UserError
+from megatron_fp4.rl.offline import generate_file, score_file
+from tests.support.runs import environment, read_rows, run_cli, tiny_config, write_rows
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "rollout.groupsize=4"], "Did you mean rollout.group_size?"),
+        (["train", "run.steps=many"], "run.steps='many'"),
+        (["train", "missing.yaml"], "Cannot read the config missing.yaml"),
+        (["train", "rollout.top_p=0.9"], "biases the gradient"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(arguments, message):
+    result = run_cli(*arguments, check=False)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_the_command_line_starts_without_torch():
+    code = "import sys, megatron_fp4.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
+
+
+def test_generate_reads_text_prompts(tmp_path):
+    prompts = write_rows(tmp_path / "in.jsonl", [{"prompt": "ab"}, {"prompt": "c"}])
+    generate_file(tiny_config(), str(prompts), tmp_path / "new" / "out.jsonl")
+    rows = read_rows(tmp_path / "new" / "out.jsonl")
+    assert [len(row["prompt_ids"]) for row in rows] == [2, 1]
+
+
+def test_score_keeps_other_fields_and_empty_responses_even_in_place(tmp_path):
+    rows = [{"id": 7, "prompt_ids": [1], "response_ids": ids} for ids in ([], [2, 3])]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    score_file(tiny_config(), path, path)
+    assert [(row["id"], len(row["logprobs"])) for row in read_rows(path)] == [(7, 0), (7, 2)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt_ids": [1]}, "line 2 has no list `response_ids`"),
+        ({"prompt_ids": [], "response_ids": [1]}, "line 2: prompt_ids is empty"),
+        ({"prompt_ids": [1], "response_ids": [257]}, "holds 257. Token ids go from 0 to 256"),
+        ({"prompt_ids": [1.5], "response_ids": [1]}, "holds 1.5"),
+    ],
+)
+def test_score_names_a_bad_row(tmp_path, row, message):
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt_ids": [1], "response_ids": [1]}, row])
+    with pytest.raises(UserError, match=message):
+        score_file(tiny_config(), path, tmp_path / "out.jsonl")

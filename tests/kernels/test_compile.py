@@ -1,0 +1,32 @@
+import json
+
+import pytest
+
+from tests.support.runs import run_module
+
+KIB = 1024
+# Shared memory that one block may use, and the matrix instruction of the W4A4 GEMM.
+TARGETS = {
+    90: (227 * KIB, "wgmma"),
+    100: (227 * KIB, "kind::mxf4nvf4.block_scale"),
+    103: (227 * KIB, "kind::mxf4nvf4.block_scale"),
+    120: (99 * KIB, "kind::mxf4nvf4.block_scale"),
+}
+
+
+@pytest.mark.parametrize("architecture", TARGETS)
+def test_every_kernel_compiles_and_fits_and_the_gemm_uses_tensor_cores(architecture):
+    limit, instruction = TARGETS[architecture]
+    output = run_module("tests.support.compile_only", architecture, limit, CUDA_VISIBLE_DEVICES="")
+    kernels = [json.loads(line) for line in output.stdout.splitlines()]
+    assert [kernel for kernel in kernels if kernel["shared"] > limit] == []
+
+    def instructions(name):
+        found = [" ".join(kernel["instructions"]) for kernel in kernels if name in kernel["name"]]
+        assert found
+        return found
+
+    gemms = instructions("_tiled_gemm" if architecture == 90 else "_native_gemm")
+    assert all(instruction in used for used in gemms)
+    if architecture != 90:
+        assert all("e2m1x2" in used for used in instructions("_quantize_rows"))

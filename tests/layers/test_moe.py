@@ -1,0 +1,77 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron_fp4_kernels.nvfp4 import quantize_reference, unpack_reference
+from tests.support.models import policy_for
+from tests.support.numbers import DEVICE, assert_gradients_match, randn, relative_error, wide
+from tests.support.runs import tiny_config
+
+
+def exact(rows):
+    return (unpack_reference(rows).double() * rows.outer[:, None]).to(DEVICE)
+
+
+def straight_through(x, value):
+    return x + (value - x).detach()
+
+
+def dense_moe(x, router, first, second, activation):
+    """Every expert on every token, in float64, rounded to BF16 where the layer rounds."""
+
+    def rounded(tensor):
+        return straight_through(tensor, tensor.bfloat16().double())
+
+    weights, ids = (x @ router.T).topk(2)
+    gate, up = rounded(torch.einsum("th,enh->ten", activation(x), first)).chunk(2, -1)
+    hidden = activation(rounded(F.silu(gate) * up).flatten(0, 1)).view_as(gate)
+    rows = torch.einsum("ten,ehn->teh", hidden, second)[torch.arange(len(x))[:, None], ids]
+    return (rows * weights.softmax(-1)[..., None]).sum(1)
+
+
+def fake_quantize(x):
+    return straight_through(x, exact(quantize_reference(x.detach().cpu().bfloat16())))
+
+
+def layer_and_leaves(*settings):
+    moe = policy_for(tiny_config(*settings), trainable=True).decoder.layers[0].mlp
+    inputs = [
+        randn(24, 64).requires_grad_(),
+        moe.router.weight,
+        moe.gate_up.weight,
+        moe.down.weight,
+    ]
+    return moe, inputs, [wide(tensor) for tensor in inputs]
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-w4a16", "bf16"])
+def test_values_and_straight_through_gradients_agree_with_float64(recipe):
+    moe, inputs, leaves = layer_and_leaves(f"precision.recipe={recipe}")
+    matrices = [
+        leaf if p.packed is None else straight_through(leaf, exact(p.packed.load()).view_as(leaf))
+        for leaf, p in zip(leaves[2:], (moe.gate_up, moe.down), strict=True)
+    ]
+    expected = dense_moe(
+        *leaves[:2], *matrices, fake_quantize if recipe == "nvfp4" else lambda x: x
+    )
+    out = moe(inputs[0][:, None])[0][:, 0]
+    assert relative_error(out, expected) < 2**-8
+    assert_gradients_match(out, inputs, expected, leaves, 1e-2)
+
+
+def test_the_backward_on_original_operands_is_nearer_to_bf16s_gradient():
+    errors = []
+    for backward in ("original", "dequantized"):
+        torch.manual_seed(0)
+        moe, inputs, leaves = layer_and_leaves(f"precision.backward={backward}")
+        grad = randn(24, 64)
+        actual = torch.autograd.grad(moe(inputs[0][:, None])[0][:, 0], inputs, grad)
+        wanted = torch.autograd.grad(dense_moe(*leaves, lambda x: x), leaves, grad.double())
+        errors.append([relative_error(*pair) for pair in zip(actual, wanted, strict=True)])
+    assert all(original < dequantized < 0.4 for original, dequantized in zip(*errors, strict=True))
+
+
+def test_the_first_and_last_layers_can_stay_in_bf16():
+    kept = ("precision.bf16_first_layers=1", "precision.bf16_last_layers=2")
+    layers = policy_for(tiny_config("model.layers=5", *kept)).decoder.layers
+    assert [layer.mlp.down.packed is None for layer in layers] == [True, False, False, True, True]
