@@ -12,6 +12,7 @@ from megatron_fp4.config import Config
 from megatron_fp4.errors import UserError
 
 RUN_CONFIG = "config.yaml"
+EXPORT_PRECISION = "precision.yaml"
 
 
 def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -29,8 +30,10 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
         raise UserError(" ".join(map(_explain, error.errors()))) from error
 
 
-def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def dump_config(config: Config, *sections: str) -> str:
+    """The YAML of `sections`, or of all."""
+    values = config.model_dump(mode="json", include=set(sections) or None)
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def config_keys() -> Iterator[str]:
@@ -81,12 +84,14 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def _inherit_precision(values: dict[str, Any]) -> None:
-    """A run's model computes as it was trained to, unless the user says otherwise."""
+    """A run or an export computes as it was trained to, unless the user says otherwise."""
     model, precision = values.get("model"), values.get("precision", {})
     if isinstance(model, dict) and model.get("path") and isinstance(precision, dict):
-        saved = Path(str(model["path"])).expanduser() / RUN_CONFIG
-        if saved.is_file():
-            values["precision"] = _read_yaml(saved).get("precision", {}) | precision
+        folder = Path(str(model["path"])).expanduser()
+        for saved in (folder / RUN_CONFIG, folder / EXPORT_PRECISION):
+            if saved.is_file():
+                precision = _read_yaml(saved).get("precision", {}) | precision
+                values["precision"] = precision
 
 
 def _explain(error: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ def architecture_of(hf: HFConfig) -> Architecture:
     if family is None:
         name = ", ".join(hf.get("architectures") or []) or hf.get("model_type")
         raise UserError(f"The architecture {name} is not supported. Use Qwen3-MoE or GraniteMoE.")
+    _check_quantization(hf.get("quantization_config") or {})
     _require(hf, hidden_act="silu", attention_bias=False)
     try:
         return family(hf)
@@ -44,6 +45,20 @@ def random_model_config(model: ModelConfig, vocab_size: int) -> HFConfig:
         "rms_norm_eps": 1e-6,
         "dtype": "bfloat16",
     }
+
+
+def _check_quantization(settings: HFConfig) -> None:
+    method, algorithm = (
+        settings.get("quant_method", "an unnamed method"),
+        settings.get("quant_algo"),
+    )
+    is_nvfp4 = method in ("modelopt", "modelopt_fp4") and algorithm in ("NVFP4", "W4A16_NVFP4")
+    if settings and not is_nvfp4:
+        name = f"{method} ({algorithm})" if algorithm else method
+        raise UserError(
+            f"The model is quantised with {name}, which is not supported. "
+            "Use its BF16 version, or one whose experts are in ModelOpt's NVFP4."
+        )
 
 
 def _require(hf: HFConfig, **supported: Any) -> None:

@@ -11,16 +11,27 @@ TensorMap = dict[str, dict[str, Shape]]
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
 
-def tensor_map(shape: Architecture, model_type: str, stored: Container[str] = ()) -> TensorMap:
+def holds_experts(name: str) -> bool:
+    return name.endswith((".mlp.gate_up.weight", ".mlp.down.weight"))
+
+
+def expert_weight(layer: int, projection: str) -> str:
+    return f"decoder.layers.{layer}.mlp.{projection}.weight"
+
+
+def tensor_map(
+    shape: Architecture, model_type: str, stored: Container[str] = (), *, modelopt: bool = False
+) -> TensorMap:
     """Experts are named as the family's published checkpoints name them.
 
-    transformers 5 may also save them under its own fused names; `stored` tells.
+    transformers 5 may also save them under its own fused names; `stored` tells. `modelopt`
+    writes them one by one in every family, also in the layers that it leaves in BF16.
     """
     vocabulary = (shape.vocab_size, shape.hidden_size)
     tensors: TensorMap = {EMBEDDING: {"model.embed_tokens.weight": vocabulary}}
     for index in range(shape.layers):
         theirs = f"model.layers.{index}."
-        for name, parts in _layer(shape, model_type, theirs, stored):
+        for name, parts in _layer(shape, model_type, theirs, stored, modelopt):
             tensors[f"decoder.layers.{index}.{name}.weight"] = {
                 theirs + part: size for part, size in parts.items()
             }
@@ -31,7 +42,7 @@ def tensor_map(shape: Architecture, model_type: str, stored: Container[str] = ()
 
 
 def _layer(
-    shape: Architecture, model_type: str, prefix: str, stored: Container[str]
+    shape: Architecture, model_type: str, prefix: str, stored: Container[str], modelopt: bool
 ) -> Iterator[tuple[str, dict[str, Shape]]]:
     hidden, width, experts = shape.hidden_size, shape.expert_width, shape.experts
     q_rows, kv_rows = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
@@ -54,7 +65,8 @@ def _layer(
     yield "mlp.router", {f"{block}.{router}": (experts, hidden)}
 
     is_fused = f"{prefix}{block}.experts.gate_up_proj" in stored
-    one_by_one = not is_granite or f"{prefix}{block}.experts.0.gate_proj.weight" in stored
+    first_gate = f"{prefix}{block}.experts.0.gate_proj.weight"
+    one_by_one = not is_granite or modelopt or first_gate in stored
     if is_fused or not one_by_one:
         first, second = ("experts.gate_up_proj", "experts.down_proj")
         if not is_fused:

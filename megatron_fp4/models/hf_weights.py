@@ -1,6 +1,7 @@
 """Read a Hugging Face checkpoint tensor by tensor, and of each only this rank's rows."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 
 from megatron_fp4.errors import UserError
 from megatron_fp4.layers.architecture import Architecture
-from megatron_fp4.models.hf_names import Shape, tensor_map
+from megatron_fp4.models.hf_names import EMBEDDING, Shape, holds_experts, tensor_map
+from megatron_fp4.models.nvfp4_tensors import nvfp4_layout, nvfp4_names, read_nvfp4
+from megatron_fp4_kernels.nvfp4 import Quantized
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_FLOATS, _FLOAT_TYPES = "floats", ("BF16", "F16", "F32", "F64")
+_HF_HEAD = "lm_head.weight"
 
 
 class SafetensorsFolder:
@@ -45,27 +49,34 @@ class SafetensorsFolder:
 
 class HFWeights:
     def __init__(self, folder: Path, architecture: Architecture, model_type: str) -> None:
-        self.tensors, self.architecture = SafetensorsFolder(folder), architecture
+        self.folder, self.architecture = folder, architecture
+        self.tensors = SafetensorsFolder(folder)
         self.map = tensor_map(architecture, model_type, self.tensors.files)
-        self._check(folder)
+        expected = self._expected()
+        self._check_names(expected)
+        for name, (dtype, shape) in expected.items():
+            self._check_tensor(name, dtype, shape)
+        self._check_tie()
 
-    def read(self, name: str, rows: slice) -> Tensor:
+    def read(self, name: str, rows: slice) -> Tensor | Quantized:
         """Rows `rows` of our weight `name`, as far as it has them."""
         parts = list(self.map[name])
         if name.endswith("linear_qkv.weight"):
             return self._read_qkv(parts, rows)
-        if ".mlp.gate_up." in name or ".mlp.down." in name:
+        if holds_experts(name):
             return self._read_experts(parts, rows)
         length = self.tensors.shapes[parts[0]][0]
         if rows.start >= length:
             return torch.empty(0, *self.tensors.shapes[parts[0]][1:])
         return self.tensors.read(parts[0], slice(rows.start, min(rows.stop, length)))
 
-    def _read_experts(self, parts: list[str], experts: slice) -> Tensor:
+    def _read_experts(self, parts: list[str], experts: slice) -> Tensor | Quantized:
         if len(self.tensors.shapes[parts[0]]) == 3:
             return self.tensors.read(parts[0], experts)
         each = len(parts) // self.architecture.experts
         ours = parts[experts.start * each : experts.stop * each]
+        if self._is_nvfp4(parts[0]):
+            return read_nvfp4(self.tensors.read, ours, each)
         matrices = torch.cat([self.tensors.read(part) for part in ours])
         return matrices.unflatten(0, (len(ours) // each, -1))
 
@@ -82,24 +93,56 @@ class HFWeights:
         skipped = first * per_head
         return torch.cat(heads, 1).flatten(0, 1)[rows.start - skipped : rows.stop - skipped]
 
-    def _check(self, folder: Path) -> None:
-        expected = {name: size for parts in self.map.values() for name, size in parts.items()}
-        stored = self.tensors.shapes
+    def _is_nvfp4(self, part: str) -> bool:
+        return nvfp4_names(part).outer_scale in self.tensors.files
+
+    def _expected(self) -> dict[str, tuple[str, Shape]]:
+        """The type and shape of every tensor that the model needs."""
+        expected: dict[str, tuple[str, Shape]] = {}
+        for name, parts in self.map.items():
+            first = next(iter(parts))
+            is_nvfp4 = self._is_nvfp4(first)
+            if is_nvfp4 and not (holds_experts(name) and len(parts[first]) == 2):
+                raise UserError(
+                    f"{first} in {self.folder} is in NVFP4, which is supported only for experts "
+                    "stored one by one. Use the BF16 model that it was quantised from."
+                )
+            for part, size in parts.items():
+                expected |= nvfp4_layout(part, size) if is_nvfp4 else {part: (_FLOATS, size)}
+        return expected
+
+    def _check_names(self, expected: Collection[str]) -> None:
         # Older files keep RoPE's frequencies, and some keep a copy of a tied embedding.
-        spare = ("rotary_emb.inv_freq", *["lm_head.weight"] * self.architecture.tie_embeddings)
+        # Static activation scales are for servers: ours are computed for each token.
+        spare = ("rotary_emb.inv_freq", ".input_scale", _HF_HEAD)
+        stored = self.tensors.files
         missing = [name for name in expected if name not in stored]
         unused = [name for name in stored if name not in expected and not name.endswith(spare)]
         for problem, names in (("lacks", missing), ("has the unused tensor", unused)):
             if names:
                 more = f" and {len(names) - 1} more" if len(names) > 1 else ""
                 raise UserError(
-                    f"The model in {folder} {problem} {names[0]}{more}. "
+                    f"The model in {self.folder} {problem} {names[0]}{more}. "
                     "Check that its weights and its config.json belong together."
                 )
-        for name, size in expected.items():
-            if stored[name] != size or self.tensors.dtypes[name] not in _FLOAT_TYPES:
+
+    def _check_tensor(self, name: str, dtype: str, shape: Shape) -> None:
+        found, found_shape = self.tensors.dtypes[name], self.tensors.shapes[name]
+        if found_shape != shape or found not in (_FLOAT_TYPES if dtype == _FLOATS else [dtype]):
+            raise UserError(
+                f"{name} in {self.folder} is {found} {list(found_shape)}, but its config.json "
+                f"describes {dtype} of shape {list(shape)}. Use weights that match it."
+            )
+
+    def _check_tie(self) -> None:
+        """A head that only claims to be a copy of the embedding would be lost silently."""
+        if self.architecture.tie_embeddings and _HF_HEAD in self.tensors.files:
+            head, embedding = (
+                self.tensors.read(name, slice(0, 1)).bfloat16()
+                for name in (_HF_HEAD, *self.map[EMBEDDING])
+            )
+            if not torch.equal(head, embedding):
                 raise UserError(
-                    f"{name} in {folder} is {self.tensors.dtypes[name]} {list(stored[name])}, but "
-                    f"its config.json describes floats of shape {list(size)}. Use unquantised "
-                    "weights that match it."
+                    f"{_HF_HEAD} in {self.folder} differs from the embedding that its config.json "
+                    "ties it to. Set tie_word_embeddings to false there, or remove the tensor."
                 )

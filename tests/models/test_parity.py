@@ -1,0 +1,112 @@
+"""Under `bf16` we are as close to transformers in FP32 as transformers' own BF16 is."""
+
+import functools
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from megatron_fp4.learner.learner import Learner
+from megatron_fp4.learner.loss import likelihood_loss
+from megatron_fp4.models.hf_weights import HFWeights
+from tests.support.hf_models import (
+    FAMILIES,
+    load,
+    logprobs_of,
+    random_hf_model,
+    random_rollouts,
+    read_json,
+    save_hf_model,
+)
+
+# Rounding sends a few tokens to other experts. Over this many, both sides get their share.
+ROLLOUTS = random_rollouts(count=128, length=32)
+ALLOWED_RATIO = 1.5
+
+
+def transformers_pass(folder, dtype, gradient_folder):
+    """The log-probs. The gradients are saved as a model, to be read in the layout of ours."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    ids = torch.tensor([rollout.prompt_ids + rollout.response_ids for rollout in ROLLOUTS])
+    logprobs = model(ids[:, :-1]).logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])
+    (-logprobs.mean()).backward()
+    gradient_folder.mkdir()
+    gradients = {name: parameter.grad.float() for name, parameter in model.named_parameters()}
+    save_file(gradients, gradient_folder / "model.safetensors")
+    return logprobs.detach().flatten()
+
+
+def error_ratio(ours, their_bf16, their_fp32):
+    return float((ours - their_fp32).abs().sum() / (their_bf16 - their_fp32).abs().sum())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_and_gradients_are_as_close_to_fp32_as_transformers_bf16(family, tmp_path):
+    folder = save_hf_model(tmp_path / "model", family)
+    policy, config = load(folder, "precision.recipe=bf16", trainable=True)
+    scores = Learner(policy, config).backward(ROLLOUTS, 1.0, likelihood_loss(ROLLOUTS))
+
+    logprobs, gradients = [torch.from_numpy(np.concatenate(scores.logprobs))], []
+    for dtype in (torch.bfloat16, torch.float32):
+        saved = tmp_path / str(dtype)
+        logprobs.append(transformers_pass(folder, dtype, saved))
+        gradients.append(HFWeights(saved, policy.architecture, FAMILIES[family][0]))
+
+    by_role = {}
+    for name, module in policy.named_weights():
+        theirs = [source.read(name, slice(0, len(module.weight))) for source in gradients]
+        ours = module.weight.main_grad.cpu()[: len(theirs[0])]
+        role = re.sub(r".*\d\.", "", name)
+        by_role.setdefault(role, []).append(torch.stack([ours, *theirs]).flatten(1))
+    ratios = {role: error_ratio(*torch.cat(parts, 1)) for role, parts in by_role.items()}
+    ratios["logprobs"] = error_ratio(*logprobs)
+    assert all(ratio <= ALLOWED_RATIO for ratio in ratios.values()), ratios
+
+
+def save_fused(model, folder):
+    model.save_pretrained(folder, save_original_format=False)
+    assert b"experts.gate_up_proj" in (folder / "model.safetensors").read_bytes()
+
+
+def save_sharded(model, folder):
+    model.save_pretrained(folder, max_shard_size="20KB")
+    assert len(list(folder.glob("*.safetensors"))) > 4
+
+
+def save_in_fp32(model, folder):
+    model.float().save_pretrained(folder)
+
+
+def save_with_transformers_4_keys(model, folder):
+    model.save_pretrained(folder)
+    config = read_json(folder / "config.json")
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
+    config["torch_dtype"] = config.pop("dtype")
+    if config["model_type"] == "qwen3_moe":
+        config["num_experts"] = config.pop("num_local_experts")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.fixture(scope="module")
+def published_logprobs(tmp_path_factory):
+    """Published checkpoints hold Qwen's experts one by one, and Granite's stacked."""
+
+    @functools.cache
+    def of(family):
+        folder = save_hf_model(tmp_path_factory.mktemp(family), family)
+        return logprobs_of(folder, "precision.recipe=bf16")
+
+    return of
+
+
+@pytest.mark.parametrize("family", ["qwen", "granite"])
+@pytest.mark.parametrize(
+    "save", [save_fused, save_sharded, save_in_fp32, save_with_transformers_4_keys]
+)
+def test_every_form_on_disk_scores_the_same_bits(family, save, published_logprobs, tmp_path):
+    save(random_hf_model(family), tmp_path)
+    assert logprobs_of(tmp_path, "precision.recipe=bf16") == published_logprobs(family)

@@ -1,0 +1,108 @@
+"""Tiny random transformers models, in the forms that they take on disk."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from megatron_fp4.learner.forward import score
+from megatron_fp4.rollout import Rollout
+from tests.support.models import policy_for
+from tests.support.runs import random_requests, tiny_config
+
+# `with torch.device` notes torch's factories on first use, and misses any that the CPU host has
+# wrapped by then. `from_pretrained` would then leave RoPE's frequencies unset.
+with torch.device("meta"):
+    torch.empty(0)
+
+_SHAPE = {
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "vocab_size": 259,
+    "rms_norm_eps": 1e-2,
+    "rope_theta": 300.0,
+    "initializer_range": 0.1,
+}
+_QWEN = {**_SHAPE, "num_experts": 4, "moe_intermediate_size": 32, "head_dim": 32}
+FAMILIES = {
+    "qwen": ("qwen3_moe", {**_QWEN, "norm_topk_prob": True}),
+    "qwen-unnormalised": ("qwen3_moe", {**_QWEN, "norm_topk_prob": False}),
+    "granite": (
+        "granitemoe",
+        {
+            **_SHAPE,
+            "num_local_experts": 4,
+            "intermediate_size": 48,
+            "tie_word_embeddings": True,
+            "attention_multiplier": 0.4,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.22,
+            "logits_scaling": 1.7,
+        },
+    ),
+}
+
+
+def random_hf_model(family, **changes):
+    """A BF16 model whose norms have gains of their own, so that no two can be swapped unseen."""
+    model_type, settings = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(model_type, **settings | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data.uniform_(0.5, 1.5)
+    return model
+
+
+def save_hf_model(folder, family, **changes):
+    random_hf_model(family, **changes).save_pretrained(folder)
+    return folder
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(read_json(path) | changes))
+
+
+def read_tensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def edit_tensors(folder, changes):
+    """Replace or add tensors in an unsharded model. None removes one."""
+    tensors = read_tensors(folder) | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (actual[name], tensor))), name
+
+
+def random_rollouts(count=4, length=24):
+    requests = random_requests([length] * count)
+    return [Rollout(request.prompt_ids[:1], request.prompt_ids[1:], []) for request in requests]
+
+
+def load(folder, *overrides, trainable=False):
+    """The policy of `folder` and its config."""
+    config = tiny_config(f"model.path={folder}", *overrides)
+    return policy_for(config, trainable), config
+
+
+def logprobs_of(folder, *overrides):
+    policy, _ = load(folder, *overrides)
+    return [row.tolist() for row in score(policy, random_rollouts(), 1.0, 8192).logprobs]
