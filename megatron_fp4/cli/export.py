@@ -1,1 +1,27 @@
 """The `export` command."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from megatron_fp4.cli.arguments import Settings, app, start_up
+
+
+@app.command()
+def export(
+    format: Annotated[
+        Literal["hf", "nvfp4"],
+        typer.Option(help="hf: BF16, for transformers. nvfp4: ModelOpt's format, for a server."),
+    ],
+    output: Annotated[Path, typer.Option(help="The folder to create. It may exist if empty.")],
+    calibration_rows: Annotated[
+        int, typer.Option(min=1, help="Rows of data.train that set nvfp4's activation scales.")
+    ] = 256,
+    settings: Settings = None,
+) -> None:
+    """Write model.path as a Hugging Face folder, with its tokenizer."""
+    config = start_up(settings)
+    from megatron_fp4.export.model import export_model
+
+    export_model(config, format, output, calibration_rows)

@@ -1,0 +1,1 @@
+"""BF16 and NVFP4 checkpoints for serving."""

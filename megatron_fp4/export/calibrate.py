@@ -1,0 +1,123 @@
+"""Static activation scales for a server, from the largest expert inputs on some training rows."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from megatron_fp4.config import Config
+from megatron_fp4.data import PromptSet, PromptStream
+from megatron_fp4.errors import UserError
+from megatron_fp4.layers.operators import Operators
+from megatron_fp4.layers.policy import Policy
+from megatron_fp4.learner.forward import score
+from megatron_fp4.models.hf_names import expert_weight
+from megatron_fp4.models.source import ModelSource
+from megatron_fp4.parallel import world
+from megatron_fp4.rollout import Rollout
+from megatron_fp4.terminal import say
+from megatron_fp4_kernels.grouped_gemm import Rows
+from megatron_fp4_kernels.grouping import Groups
+from megatron_fp4_kernels.nvfp4 import outer_scale
+from megatron_fp4_kernels.swiglu import swiglu
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`input_scales` has one scale for each expert weight of ours, so a layer's experts share it.
+
+    That is ModelOpt's way too, and it covers the `unreached` experts, which no token chose.
+    """
+
+    input_scales: dict[str, float]
+    unreached: int
+
+
+def calibration_texts(source: ModelSource, config: Config, count: int) -> list[list[int]]:
+    """The first `count` prompts that training would take, each with its written answer."""
+    tokenizer, model = source.tokenizer, source.architecture
+    rows = PromptSet(
+        config.data.train, config.data, tokenizer, need_answers=False, vocab_size=model.vocab_size
+    )
+    prompts = PromptStream(rows, config.data, config.run.seed).take(min(count, len(rows)))
+    longest = min(
+        config.data.max_prompt_tokens + config.rollout.max_new_tokens, model.max_positions
+    )
+    texts = [(prompt.ids + tokenizer.encode(prompt.response or ""))[:longest] for prompt in prompts]
+    if (highest := max(map(max, texts))) >= model.vocab_size:
+        raise UserError(
+            f"The tokenizer gave token {highest}, but the model has only {model.vocab_size}. "
+            "Set model.tokenizer to the model's own."
+        )
+    say(f"Calibrating on {len(texts):,} rows of {rows.name} ({sum(map(len, texts)):,} tokens)")
+    return texts
+
+
+def calibrate(
+    policy: Policy, layers: Iterable[int], texts: Sequence[list[int]], micro_batch_tokens: int
+) -> Calibration:
+    """Run `texts` forward and watch `layers`. Every rank must call this, and gets the result."""
+    shape = policy.architecture
+    # TP and DP pad their batches with a prefix of this text. With it, no layout sees other values.
+    padding = [0] * min(shape.heads, shape.max_positions)
+    rollouts = [Rollout(ids, [0], []) for ids in (*texts, padding)]
+    watchers = {index: _Watcher(ops, shape.experts) for index, ops in policy.operators.items()}
+    try:
+        score(policy, rollouts, 1.0, micro_batch_tokens)
+    finally:
+        for watcher in watchers.values():
+            watcher.remove()
+
+    seen = world.gather({i: (w.largest.cpu(), w.reached.cpu()) for i, w in watchers.items()})
+    scales, unreached = {}, 0
+    for layer in layers:
+        largest, reached = map(
+            torch.stack, zip(*(r[layer] for r in seen if layer in r), strict=True)
+        )
+        unreached += int((~reached.any(0)).sum())
+        for projection, scale in zip(
+            ("gate_up", "down"), outer_scale(largest.amax(0)), strict=True
+        ):
+            if not 0 < scale < math.inf:
+                raise UserError(
+                    f"The experts' inputs in layer {layer} give the scale {float(scale)}, so the "
+                    "model has diverged. Export an earlier checkpoint."
+                )
+            scales[expert_weight(layer, projection)] = float(scale)
+    return Calibration(scales, unreached)
+
+
+class _Watcher:
+    """Wraps a layer's operators to note which experts are chosen, and both GEMMs' largest input."""
+
+    def __init__(self, operators: Operators, experts: int) -> None:
+        self.operators, self.plain = operators, replace(operators)
+        self.largest = torch.zeros(2, device=world.device())
+        self.reached = torch.zeros(experts, dtype=torch.bool, device=world.device())
+        self._install(self)
+
+    def remove(self) -> None:
+        self._install(self.plain)
+
+    def top_k(self, logits: Tensor, count: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        weights, ids = self.plain.top_k(logits, count, renormalize)
+        self.reached[ids.flatten().long()] = True
+        return weights, ids
+
+    def expert_input(self, x: Tensor) -> Rows:
+        self._note(0, x)
+        return self.plain.expert_input(x)
+
+    def activation(self, gate_up: Tensor, groups: Groups) -> Rows:
+        if rows := int(groups.offsets[-1]):
+            self._note(1, swiglu(gate_up[:rows]))
+        return self.plain.activation(gate_up, groups)
+
+    def _note(self, gemm: int, inputs: Tensor) -> None:
+        self.largest[gemm] = self.largest[gemm].maximum(inputs.abs().amax())
+
+    def _install(self, source: "_Watcher | Operators") -> None:
+        for role in ("top_k", "expert_input", "activation"):
+            setattr(self.operators, role, getattr(source, role))

@@ -1,0 +1,109 @@
+"""Export `model.path`: load it, calibrate if the format needs it, and stream it into a folder."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Literal
+
+from torch import Tensor
+
+from megatron_fp4.config import RECIPES, Config, DataConfig, RecipeName
+from megatron_fp4.config_file import RUN_CONFIG, load_config
+from megatron_fp4.errors import UserError
+from megatron_fp4.export.calibrate import calibrate, calibration_texts
+from megatron_fp4.export.description import describe
+from megatron_fp4.export.folder import new_folder, write_shards
+from megatron_fp4.export.gather import gather_weights
+from megatron_fp4.export.tensors import NamedTensors, bf16_tensors, nvfp4_tensors
+from megatron_fp4.layers.policy import Policy
+from megatron_fp4.models.hf_names import TensorMap, tensor_map
+from megatron_fp4.models.load import load_policy
+from megatron_fp4.models.source import ModelSource, find_model
+from megatron_fp4.parallel import world
+from megatron_fp4.terminal import progress, say, warn
+
+
+def export_model(
+    config: Config, format: Literal["hf", "nvfp4"], output: Path, calibration_rows: int
+) -> None:
+    """Every rank must call this. Rank 0 writes, so only it needs to see `output`."""
+    source = find_model(config.model)
+    if format == "nvfp4" and not RECIPES[config.precision.recipe].fp4_weights:
+        warn("The model is set to compute in BF16, so its NVFP4 export will score differently.")
+        config = _with_recipe(config, "nvfp4")
+    layers = _nvfp4_layers(source, config) if format == "nvfp4" else []
+
+    with new_folder(output) if world.rank() == 0 else nullcontext() as draft:
+        policy, input_scales = _load(source, config, layers, calibration_rows)
+        model_type = source.hf_config["model_type"]
+        names = tensor_map(source.architecture, model_type, modelopt=format == "nvfp4")
+        tensors = _tensors(policy, names, input_scales)
+        if draft is None:
+            list(tensors)  # This only sends our share.
+        else:
+            describe(draft, source, config, layers)
+            size = write_shards(draft, tensors)
+    world.gather(None)  # No rank may go on, or exit, before the folder has its name.
+    if world.rank() == 0:
+        say(f"Wrote the {format} export to {output} ({size / 1e6:,.1f} MB of weights)")
+
+
+def _load(
+    source: ModelSource, config: Config, nvfp4_layers: list[int], calibration_rows: int
+) -> tuple[Policy, Mapping[str, float]]:
+    """The model as it is to be written, and its experts' static input scales, if it needs any."""
+    if not nvfp4_layers:
+        return load_policy(source, _with_recipe(config, "bf16"), trainable=False), {}
+    if not RECIPES[config.precision.recipe].fp4_activations:
+        return load_policy(source, config, trainable=False), {}
+
+    texts = calibration_texts(source, _with_training_data(config, source), calibration_rows)
+    # The naive control has the same codes, but activations that would follow the layout.
+    policy = load_policy(source, _with_recipe(config, "nvfp4"), trainable=False)
+    calibration = calibrate(policy, nvfp4_layers, texts, config.learner.micro_batch_tokens)
+    experts = len(nvfp4_layers) * source.architecture.experts
+    say(
+        f"Calibration never reached {calibration.unreached:,} of {experts:,} experts. "
+        "Every expert takes the input scales of its layer."
+    )
+    return policy, calibration.input_scales
+
+
+def _tensors(policy: Policy, names: TensorMap, input_scales: Mapping[str, float]) -> NamedTensors:
+    with progress("exporting", len(names)) as show:
+        for done, (name, whole) in enumerate(gather_weights(policy, names), 1):
+            if isinstance(whole, Tensor):
+                yield from bf16_tensors(name, whole, names[name], policy.architecture)
+            else:
+                yield from nvfp4_tensors(whole, names[name], input_scales.get(name))
+            show(done / len(names))
+
+
+def _nvfp4_layers(source: ModelSource, config: Config) -> list[int]:
+    count, precision = source.architecture.layers, config.precision
+    if layers := [i for i in range(count) if precision.layer_recipe(i, count).fp4_weights]:
+        return layers
+    raise UserError(
+        f"precision.bf16_first_layers and precision.bf16_last_layers keep all {count} layers in "
+        "BF16, so nothing would be in NVFP4. Lower them, or use --format hf."
+    )
+
+
+def _with_recipe(config: Config, recipe: RecipeName) -> Config:
+    precision = config.precision.model_copy(update={"recipe": recipe})
+    return config.model_copy(update={"precision": precision})
+
+
+def _with_training_data(config: Config, source: ModelSource) -> Config:
+    """Unless the user names the data, a run is calibrated on what it was trained on."""
+    if "train" in config.data.model_fields_set or source.folder is None:
+        return config
+    if not source.is_checkpoint:
+        warn(
+            f"data.train is not set, so the activation scales come from {DataConfig().train[0]}. "
+            "Set it to prompts like those that the model will serve."
+        )
+        return config
+    given = config.data.model_dump(exclude_unset=True)
+    data = load_config(source.folder / RUN_CONFIG).data.model_copy(update=given)
+    return config.model_copy(update={"data": data})

@@ -1,0 +1,55 @@
+"""Export here, or at layouts: `torchrun -m tests.support.exports MODELS OUTPUT TP,EP,PP...`."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from megatron_fp4.export import folder
+from megatron_fp4.export.model import export_model
+from megatron_fp4.learner.learner import Learner
+from megatron_fp4.learner.loss import likelihood_loss
+from megatron_fp4.parallel import world
+from tests.support.hf_models import load, random_rollouts
+from tests.support.runs import tiny_config
+
+SMALL_SHARDS = 30_000
+
+
+def export(model, format, output, *overrides):
+    export_model(tiny_config(f"model.path={model}", *overrides), format, output, 256)
+    return output
+
+
+def export_every_kind(models, output, *overrides):
+    """Three rows of 5 tokens leave replicas without work, and TP with padding."""
+    settings = (f"data.train={models / 'prompts.jsonl'}", *overrides)
+    export(models / "qwen", "hf", output / "qwen-hf", *settings)
+    export(models / "qwen", "nvfp4", output / "qwen-nvfp4", *settings)
+    export(output / "qwen-nvfp4", "nvfp4", output / "qwen-nvfp4-again", *settings)
+    export(models / "granite", "hf", output / "granite-hf", *settings)
+    mixed = (*settings, "precision.bf16_first_layers=1")
+    export(models / "granite", "nvfp4", output / "granite-nvfp4", *mixed)
+
+
+def check_stages_stay_tied(model, *overrides):
+    policy, config = load(model, *overrides, trainable=True)
+    before, learner, rollouts = (
+        policy.head_weight.clone(),
+        Learner(policy, config),
+        random_rollouts(),
+    )
+    learner.backward(rollouts, 1.0, likelihood_loss(rollouts))
+    learner.step(1e-2)
+    assert not torch.equal(policy.head_weight, before)
+    copies = world.gather(policy.head_weight.detach().cpu().clone())
+    assert all(torch.equal(copy, copies[0]) for copy in copies)
+
+
+if __name__ == "__main__":
+    folder.SHARD_BYTES = SMALL_SHARDS
+    models, output = map(Path, sys.argv[1:3])
+    for layout in sys.argv[3:]:
+        sizes = zip(("tp", "ep", "pp"), layout.split(","), strict=True)
+        export_every_kind(models, output / layout, *(f"parallel.{key}={n}" for key, n in sizes))
+    check_stages_stay_tied(models / "granite", "parallel.pp=2")
