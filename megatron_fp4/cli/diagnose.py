@@ -1,1 +1,70 @@
 """The `align` and `doctor` commands."""
+
+import gc
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from megatron_fp4.cli.arguments import Settings, app, start_up
+from megatron_fp4.errors import MismatchError, UserError
+
+SwitchName = Literal["scale-domain", "rounding", "accumulation", "composition"]
+
+
+@app.command()
+def align(
+    report: Annotated[Path, typer.Option(help="The folder for report.json and report.html.")],
+    settings: Settings = None,
+    input: Annotated[
+        Path | None,
+        typer.Option(help="Rollouts with log-probs, from `generate`, the guard, vLLM or SGLang."),
+    ] = None,
+    switch: Annotated[
+        SwitchName | None, typer.Option(help="Make the sampler differ in this one way.")
+    ] = None,
+    from_layer: Annotated[
+        int | None, typer.Option(help="The first layer that the switch changes. Default: 0.")
+    ] = None,
+) -> None:
+    """Compare sampler and learner, and locate a difference. Exits 0 when equal, 3 when not."""
+    if switch and input:
+        raise UserError("--switch changes our sampler, which --input replaces. Give only one.")
+    if from_layer is not None and not switch:
+        raise UserError("--from-layer says where a switch starts. Name one with --switch.")
+    config = start_up(settings)
+    from megatron_fp4.diagnostics.align import HTML_REPORT, align
+    from megatron_fp4.diagnostics.switches import Switch
+
+    result = align(config, report, input, Switch(switch, from_layer or 0) if switch else None)
+    _show(f"{result.summary()}\n\nThe report is {report / HTML_REPORT}")
+    if not result.comparison.equal:
+        raise MismatchError(result.verdict())
+
+
+@app.command()
+def doctor(
+    settings: Settings = None,
+    run: Annotated[
+        Path | None,
+        typer.Option(help="A finished run's folder, for its time split. Default: run.dir."),
+    ] = None,
+    quantization: Annotated[
+        bool, typer.Option("--quantization", help="Add each layer's error and the KL from BF16.")
+    ] = False,
+) -> None:
+    """Say whether a config is ready for NVFP4 on this machine, and what it stands to gain."""
+    config = start_up(settings)
+    from megatron_fp4.diagnostics.doctor import examine
+    from megatron_fp4.diagnostics.quantization import quantization_report
+
+    if quantization:
+        _show(f"{quantization_report(config).summary()}\n")
+        gc.collect()  # Its model must be gone before the next is loaded.
+    _show(examine(config, run))
+
+
+def _show(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, flush=True)

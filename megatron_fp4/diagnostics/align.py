@@ -1,0 +1,54 @@
+"""The `align` command: from a config to a report folder."""
+
+import json
+from pathlib import Path
+
+from megatron_fp4.config import Config
+from megatron_fp4.diagnostics.alignment import Aligner, training_requests
+from megatron_fp4.diagnostics.engine_rows import read_engine_rows
+from megatron_fp4.diagnostics.page import render_page
+from megatron_fp4.diagnostics.report import Report
+from megatron_fp4.diagnostics.switches import Switch
+from megatron_fp4.errors import UserError
+from megatron_fp4.models.load import load_policy
+from megatron_fp4.models.source import find_model
+from megatron_fp4.parallel import world
+from megatron_fp4.rollout_file import check_writable
+from megatron_fp4_kernels.backend import kernel_path
+
+JSON_REPORT, HTML_REPORT = "report.json", "report.html"
+
+
+def align(
+    config: Config, folder: Path, input: Path | None = None, switch: Switch | None = None
+) -> Report:
+    """The verdict comes from a run without taps. A second run, with them, only locates."""
+    source = find_model(config.model)
+    if switch is not None:
+        switch.layers(config.precision, source.architecture.layers)
+    given = read_engine_rows(input, source.architecture) if input else []
+    requests = [] if input else training_requests(config, source)
+    for name in (JSON_REPORT, HTML_REPORT):
+        check_writable(folder / name)
+
+    aligner = Aligner(load_policy(source, config, trainable=False), config, source.eos_ids, switch)
+    comparison = aligner.compare(given or aligner.sample(requests))
+    if given:
+        trace = None if comparison.equal else aligner.trace_prompts(given)
+    else:
+        trace = aligner.trace(requests, comparison)
+
+    report = Report(config, kernel_path(world.device()).value, switch, input, comparison, trace)
+    if world.rank() == 0:
+        _write(folder / JSON_REPORT, json.dumps(report.as_json(), indent=1) + "\n")
+        _write(folder / HTML_REPORT, render_page(report, source.tokenizer))
+    # When one rank exits with an error, torchrun ends the others, so all wait for the files.
+    world.gather(None)
+    return report
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,130 @@
+"""Run the sampler and the learner on the same tokens, and find where they first differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from megatron_fp4.config import Config
+from megatron_fp4.data import PromptSet, PromptStream
+from megatron_fp4.diagnostics.divergence import (
+    LayerDivergence,
+    Location,
+    compare_layers,
+    first_difference,
+)
+from megatron_fp4.diagnostics.gap import Gap, measure_gap
+from megatron_fp4.diagnostics.mismatch import logprob_gaps
+from megatron_fp4.diagnostics.prefixes import Prefixes
+from megatron_fp4.diagnostics.switches import Switch, switched
+from megatron_fp4.diagnostics.taps import tapped
+from megatron_fp4.layers.policy import Policy
+from megatron_fp4.learner.forward import Floats, score
+from megatron_fp4.learner.packing import input_length
+from megatron_fp4.models.source import ModelSource
+from megatron_fp4.rollout import Request, Rollout, derive_seed
+from megatron_fp4.sampler import Sampler
+from megatron_fp4.terminal import progress
+
+# The whole batch runs, but the taps record only responses that add up to about this many tokens.
+MOST_WATCHED_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Rollouts with the sampler's log-probs, and the learner's log-probs of the same tokens."""
+
+    rollouts: list[Rollout]
+    learned: list[Floats]
+    gap: Gap
+
+    @property
+    def equal(self) -> bool:
+        return self.gap.differing == 0
+
+    def worst_first(self) -> list[int]:
+        pairs = zip(self.rollouts, self.learned, strict=True)
+        worst = [np.abs(logprob_gaps([rollout], [row])).max() for rollout, row in pairs]
+        return np.argsort(-np.nan_to_num(worst, nan=np.inf), kind="stable").tolist()
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What the taps saw, on `tokens` distinct tokens."""
+
+    tokens: int
+    first_difference: Location | None
+    layers: list[LayerDivergence]
+
+
+@dataclass(frozen=True)
+class Aligner:
+    """Every rank calls each method, and gets the same result."""
+
+    policy: Policy
+    config: Config
+    eos_ids: tuple[int, ...]
+    switch: Switch | None = None
+
+    def sample(self, requests: Sequence[Request]) -> list[Rollout]:
+        sampler = Sampler(self.policy, self.config.rollout, self.eos_ids)
+        with switched(self.policy, self.switch), progress("sampling", len(requests)) as show:
+            return sampler.generate(requests, on_progress=show)
+
+    def compare(self, rollouts: list[Rollout]) -> Comparison:
+        settings = self.config.rollout.temperature, self.config.learner.micro_batch_tokens
+        learned = score(self.policy, rollouts, *settings).logprobs
+        return Comparison(rollouts, learned, measure_gap(rollouts, learned, self.config.algorithm))
+
+    def trace(self, requests: Sequence[Request], untapped: Comparison) -> Trace:
+        """Run both sides again with taps. The noise is keyed, so the same tokens are drawn."""
+        watched = _watched(untapped)
+        prefixes = Prefixes(rollout.prompt_ids + rollout.response_ids[:-1] for rollout in watched)
+        without_graphs = self.config.rollout.model_copy(update={"cuda_graphs": False})
+        sampler = Sampler(self.policy, without_graphs, self.eos_ids)
+        with switched(self.policy, self.switch), tapped(self.policy, prefixes) as sampler_records:
+            rollouts = sampler.generate(requests)
+        with tapped(self.policy, prefixes) as learner_records:
+            again = self.compare(rollouts)
+        layers = compare_layers(sampler_records, learner_records, self.policy.architecture.layers)
+        location = first_difference(layers)
+        if location is None and not again.equal:
+            location = Location(None, "head")
+        return Trace(len(prefixes), location, layers)
+
+    def trace_prompts(self, given: Sequence[Rollout]) -> Trace:
+        """Trace our own sampler on the prompts of `given`, for responses as long as theirs."""
+        longest = max(len(rollout.response_ids) for rollout in given)
+        settings = self.config.rollout.model_copy(update={"max_new_tokens": longest})
+        ours = replace(self, config=self.config.model_copy(update={"rollout": settings}))
+        seed = self.config.run.seed
+        requests = [Request(r.prompt_ids, derive_seed(seed, 0, i, 0)) for i, r in enumerate(given)]
+        return ours.trace(requests, ours.compare(ours.sample(requests)))
+
+
+def training_requests(config: Config, source: ModelSource) -> list[Request]:
+    """The requests of the first training step."""
+    rows = PromptSet(
+        config.data.train,
+        config.data,
+        source.tokenizer,
+        need_answers=False,
+        vocab_size=source.architecture.vocab_size,
+    )
+    prompts = PromptStream(rows, config.data, config.run.seed).take(config.rollout.prompts_per_step)
+    return [
+        Request(prompt.ids, derive_seed(config.run.seed, 1, 0, row, sample))
+        for row, prompt in enumerate(prompts)
+        for sample in range(config.rollout.group_size)
+    ]
+
+
+def _watched(comparison: Comparison) -> list[Rollout]:
+    watched: list[Rollout] = []
+    tokens = 0
+    for index in comparison.worst_first():
+        tokens += input_length(comparison.rollouts[index])
+        if watched and tokens > MOST_WATCHED_TOKENS:
+            break
+        watched.append(comparison.rollouts[index])
+    return watched

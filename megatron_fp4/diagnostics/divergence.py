@@ -1,0 +1,110 @@
+"""Compare the sampler's taps with the learner's, layer by layer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_fp4.diagnostics.taps import ROLES, Chunk, LayerRecord
+from megatron_fp4.parallel import world
+
+
+@dataclass(frozen=True)
+class Count:
+    differing: int
+    compared: int
+
+    @property
+    def share(self) -> float | None:
+        return self.differing / self.compared if self.compared else None
+
+
+@dataclass(frozen=True)
+class LayerDivergence:
+    """`operators` counts each role's output rows. A route is a token's set of experts."""
+
+    layer: int
+    operators: dict[str, Count]
+    flipped_codes: float | None
+    flipped_scales: float | None
+    flipped_routes: float | None
+
+    def flips(self) -> dict[str, float | None]:
+        return {
+            "FP4 codes": self.flipped_codes,
+            "block scales": self.flipped_scales,
+            "routes": self.flipped_routes,
+        }
+
+
+@dataclass(frozen=True)
+class Location:
+    """`layer` is None for the head: the last norm, the logits and the log-softmax."""
+
+    layer: int | None
+    operator: str
+
+
+def compare_layers(
+    sampler: dict[int, LayerRecord], learner: dict[int, LayerRecord], layers: int
+) -> list[LayerDivergence]:
+    """Every rank passes its own records, and gets the whole model's result."""
+    return [
+        _compare(layer, *(_gather(side.pop(layer, {})) for side in (sampler, learner)))
+        for layer in range(layers)
+    ]
+
+
+def first_difference(layers: list[LayerDivergence]) -> Location | None:
+    """All that ran before it was equal for every token, so it is a cause and not a consequence."""
+    for layer in layers:
+        for role, count in layer.operators.items():
+            if count.differing:
+                return Location(layer.layer, role)
+    return None
+
+
+_Tables = dict[tuple[str, str], Chunk]
+
+
+def _gather(record: LayerRecord) -> _Tables:
+    chunks: LayerRecord = {}
+    for part in world.gather(dict(record)):
+        for name, more in part.items():
+            chunks.setdefault(name, []).extend(more)
+    return {
+        name: (np.concatenate([k for k, _ in parts]), np.concatenate([v for _, v in parts]))
+        for name, parts in chunks.items()
+    }
+
+
+def _compare(layer: int, sampler: _Tables, learner: _Tables) -> LayerDivergence:
+    def flips(what: str) -> list[NDArray[Any]]:
+        return [_xor(sampler[name], learner[name]) for name in sampler if name[0] == what]
+
+    return LayerDivergence(
+        layer,
+        {role: _count_rows(sampler["digests", role], learner["digests", role]) for role in ROLES},
+        flipped_codes=_share([bits & mask for bits in flips("codes") for mask in (0x0F, 0xF0)]),
+        flipped_scales=_share(flips("scales")),
+        flipped_routes=_share([bits.any(1) for bits in flips("routes")]),
+    )
+
+
+def _count_rows(sampler: Chunk, learner: Chunk) -> Count:
+    """A token may have run several times on a side. It is equal if all its runs are."""
+    shared = np.intersect1d(sampler[0], learner[0])
+    distinct = np.unique(np.concatenate((np.stack(sampler, 1), np.stack(learner, 1))), axis=0)
+    keys, versions = np.unique(distinct[:, 0], return_counts=True)
+    return Count(int(np.isin(keys[versions > 1], shared).sum()), len(shared))
+
+
+def _xor(sampler: Chunk, learner: Chunk) -> NDArray[Any]:
+    """The bits that differ, in the rows that both sides have."""
+    _, ours, theirs = np.intersect1d(sampler[0], learner[0], return_indices=True)
+    return sampler[1][ours] ^ learner[1][theirs]
+
+
+def _share(flips: list[NDArray[Any]]) -> float | None:
+    return Count(sum(int(np.count_nonzero(f)) for f in flips), sum(f.size for f in flips)).share

@@ -1,0 +1,109 @@
+"""The `doctor` command: is this config, on this machine, ready for NVFP4, and is it worth it?"""
+
+import math
+import textwrap
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from megatron_fp4.config import Config
+from megatron_fp4.diagnostics.alignment import Aligner, Comparison, training_requests
+from megatron_fp4.diagnostics.expert_share import expert_share
+from megatron_fp4.diagnostics.gap import Gap
+from megatron_fp4.diagnostics.text import percent
+from megatron_fp4.diagnostics.time_split import describe_time_split, time_split
+from megatron_fp4.errors import UserError
+from megatron_fp4.layers.architecture import Architecture
+from megatron_fp4.models.load import load_policy
+from megatron_fp4.models.source import find_model
+from megatron_fp4.parallel import world
+from megatron_fp4_kernels.backend import FP4_CAPABILITIES, KernelPath, kernel_path
+
+_LINE_WIDTH = 96
+
+
+def examine(config: Config, run: Path | None = None) -> str:
+    """Samples and scores one training step's batch. The times are of `run`, or of run.dir."""
+    seconds = time_split(run or config.run.dir)
+    if run and seconds is None:
+        raise UserError(f"{run} has no timed GRPO step. Give --run the run.dir of a `train` run.")
+    source = find_model(config.model)
+    requests = training_requests(config, source)
+    aligner = Aligner(load_policy(source, config, trainable=False), config, source.eos_ids)
+    measured = aligner.compare(aligner.sample(requests))
+    answers = {
+        "Is the algorithm sensitive to the gap?": _sensitivity(config, measured.gap),
+        "How much of the work is in the experts?": _work(config, source.architecture, measured),
+        "Are sampler and learner aligned here?": _alignment(config, measured.gap),
+        "Is FP4 native on this card?": _hardware(),
+    }
+    answers = {question: textwrap.fill(text, _LINE_WIDTH) for question, text in answers.items()}
+    if seconds is not None:
+        answers[f"Where did the time of {run or config.run.dir} go?"] = describe_time_split(seconds)
+    return "\n\n".join(f"{q}\n{textwrap.indent(text, '  ')}" for q, text in answers.items())
+
+
+def _sensitivity(config: Config, gap: Gap) -> str:
+    algorithm = config.algorithm
+    if algorithm.tis_cap is not None:
+        return (
+            "Partly. Truncated importance sampling keeps the gap out of the clipped ratio, but "
+            f"weights each token by it, and is biased where that weight passes {algorithm.tis_cap}."
+        )
+    low = math.log1p(-algorithm.clip_low) if algorithm.clip_low < 1 else -math.inf
+    bounds = f"{low:.2f} to {math.log1p(algorithm.clip_high):+.2f} nats"
+    effect = {
+        "grpo": f"a token whose gap is outside {bounds} can lose its gradient",
+        "gspo": f"a response whose mean gap is outside {bounds} can lose its gradient",
+        "cispo": f"the gap reweights each token's gradient, by a ratio clipped to {bounds}",
+    }[algorithm.loss]
+    return (
+        f"Yes. The {algorithm.loss} loss divides by the sampler's probabilities, so {effect}. "
+        f"Here {percent(gap.past_clip)} of the tokens are outside that range."
+    )
+
+
+def _work(config: Config, model: Architecture, measured: Comparison) -> str:
+    rollouts = measured.rollouts
+    batch = min(-(-len(rollouts) // world.data_parallel_size()), config.rollout.max_requests)
+    context = round(fmean(len(r.prompt_ids) + len(r.response_ids) / 2 for r in rollouts))
+    share = expert_share(model, config.precision, batch, context)
+    answer = (
+        f"{percent(share.compute)} of the compute, and in BF16 {percent(share.bf16_bytes)} of the "
+        f"bytes that a decode step reads for {batch} sequences of {context} tokens."
+    )
+    if share.bytes_saved:
+        answer += (
+            f" Under {config.precision.recipe} they are {percent(share.recipe_bytes)} of the "
+            f"bytes, and the step reads {percent(share.bytes_saved)} less."
+        )
+    return answer
+
+
+def _alignment(config: Config, gap: Gap) -> str:
+    if not gap.differing:
+        return f"Yes. All {gap.tokens:,} sampled log-probs equal the learner's, bit for bit."
+    advice = "`megatron-fp4 align` names the operator."
+    if not config.precision.aligned:
+        advice = f"{config.precision.recipe} is not meant to be; nvfp4 is."
+    return (
+        f"No. {gap.differing:,} of {gap.tokens:,} log-probs differ, by {gap.mean_abs:.3g} on "
+        f"average and by up to {gap.max_abs:.3g}. {advice}"
+    )
+
+
+def _hardware() -> str:
+    device = world.device()
+    if device.type != "cuda":
+        return "No. There is no GPU, so the reference operators run: right, but slow."
+    card = torch.cuda.get_device_name(device)
+    if kernel_path(device) is KernelPath.FP4_CORES:
+        return f"Yes. The {card} has FP4 tensor cores, and they passed the start-up check."
+    reason = f"The {card} has no FP4 tensor cores"
+    if torch.cuda.get_device_capability(device) in FP4_CAPABILITIES:
+        reason = f"The FP4 kernels failed their start-up check on this {card}"
+    return (
+        f"No. {reason}, so BF16 tensor cores form the same products. "
+        "FP4 saves memory and decode bytes here, but no arithmetic."
+    )

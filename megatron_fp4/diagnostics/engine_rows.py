@@ -1,0 +1,81 @@
+"""Read rollouts with log-probs, in the forms in which this project, vLLM and SGLang give them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_fp4.data import read_jsonl
+from megatron_fp4.errors import UserError
+from megatron_fp4.layers.architecture import Architecture
+from megatron_fp4.rollout import Rollout
+
+_MOST_ROW_BYTES = 1 << 26
+_FIX = (
+    "Give each row prompt_ids, response_ids and one number in logprobs for each response token; "
+    "docs/diagnostics.md lists the forms of vLLM and SGLang."
+)
+
+
+def read_engine_rows(path: Path, model: Architecture) -> list[Rollout]:
+    """The responses that have tokens, of which there is at least one."""
+    rollouts = []
+    for line, row in read_jsonl(path, _MOST_ROW_BYTES):
+        where = f"{path}, line {line}"
+        try:
+            responses = list(_responses(row))
+        except KeyError as error:
+            raise UserError(f"{where} has no {error}. {_FIX}") from None
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise UserError(f"{where} is not a rollout with log-probs. {_FIX}") from None
+        rollouts += [_checked(Rollout(*response), model, where) for response in responses]
+    if not any(rollout.response_ids for rollout in rollouts):
+        raise UserError(f"{path} holds no response tokens. {_FIX}")
+    return [rollout for rollout in rollouts if rollout.response_ids]
+
+
+def _responses(row: dict[str, Any]) -> Iterator[tuple[list[Any], list[Any], list[Any]]]:
+    """The prompt ids, response ids and log-probs of each response in `row`."""
+    if "meta_info" in row:  # SGLang: [log-prob, id, text] for each token.
+        info = row["meta_info"]
+        prompt, tokens = row.get("prompt_ids") or row["input_ids"], info["output_token_logprobs"]
+        yield list(prompt), [token[1] for token in tokens], [token[0] for token in tokens]
+    elif "outputs" in row or "choices" in row or "token_ids" in row:  # vLLM.
+        for output in row.get("outputs") or row.get("choices") or [row]:
+            prompt, ids = (
+                output.get("prompt_token_ids") or row["prompt_token_ids"],
+                output["token_ids"],
+            )
+            yield list(prompt), list(ids), _vllm_logprobs(output["logprobs"], ids)
+    else:
+        yield list(row["prompt_ids"]), list(row["response_ids"]), list(row["logprobs"])
+
+
+def _vllm_logprobs(logprobs: Any, ids: list[int]) -> list[Any]:
+    if isinstance(logprobs, dict):  # The server's completions, or its chat completions.
+        if "token_logprobs" in logprobs:
+            return list(logprobs["token_logprobs"])
+        return [token["logprob"] for token in logprobs["content"]]
+    return [
+        entry[str(id_)]["logprob"] if isinstance(entry, dict) else entry
+        for entry, id_ in zip(logprobs, ids, strict=True)
+    ]
+
+
+def _checked(rollout: Rollout, model: Architecture, where: str) -> Rollout:
+    tokens = rollout.prompt_ids + rollout.response_ids
+    for id_ in tokens:
+        if type(id_) is not int or not 0 <= id_ < model.vocab_size:
+            raise UserError(
+                f"{where} holds the token {id_!r}. Token ids go from 0 to {model.vocab_size - 1}."
+            )
+    if not rollout.prompt_ids:
+        raise UserError(f"{where}: the prompt is empty. A response needs a token before it.")
+    if len(tokens) > model.max_positions:
+        raise UserError(f"{where} is longer than the model's {model.max_positions} positions.")
+    numbers = sum(type(value) in (int, float) for value in rollout.logprobs)
+    if not numbers == len(rollout.logprobs) == len(rollout.response_ids):
+        raise UserError(
+            f"{where} has {len(rollout.response_ids)} response tokens "
+            f"and {numbers} log-probs. {_FIX}"
+        )
+    return rollout

@@ -1,0 +1,46 @@
+"""How much of a model's work is in its experts, which is all that NVFP4 can make cheaper."""
+
+from dataclasses import dataclass
+
+from megatron_fp4.config import PrecisionConfig
+from megatron_fp4.layers.architecture import Architecture
+
+_BF16_BYTES, _NVFP4_BYTES = 2, 4.5 / 8
+
+
+@dataclass(frozen=True)
+class ExpertShare:
+    """Of a token's multiplications, and of a decode step's bytes in BF16 and under the recipe."""
+
+    compute: float
+    bf16_bytes: float
+    recipe_bytes: float
+
+    @property
+    def bytes_saved(self) -> float:
+        return 1 - (1 - self.bf16_bytes) / (1 - self.recipe_bytes)
+
+
+def expert_share(
+    model: Architecture, precision: PrecisionConfig, batch: int, context: int
+) -> ExpertShare:
+    """For `batch` sequences of `context` tokens each, which are routed evenly."""
+    hidden, attention_width = model.hidden_size, model.heads * model.head_dim
+    expert = 3 * hidden * model.expert_width
+    dense = model.layers * hidden * (model.qkv_rows + attention_width + model.experts)
+    dense += hidden * model.vocab_size
+    routed = model.layers * model.top_k * expert
+    attending = model.layers * 2 * attention_width * context
+
+    touched = model.experts * (1 - (1 - model.top_k / model.experts) ** batch)
+    cached = model.layers * 2 * model.kv_heads * model.head_dim * context * batch
+    other_bytes = (dense + cached) * _BF16_BYTES
+    bf16_bytes = model.layers * touched * expert * _BF16_BYTES
+    recipes = [precision.layer_recipe(layer, model.layers) for layer in range(model.layers)]
+    widths = [_NVFP4_BYTES if recipe.fp4_weights else _BF16_BYTES for recipe in recipes]
+    recipe_bytes = touched * expert * sum(widths)
+    return ExpertShare(
+        routed / (routed + dense + attending),
+        bf16_bytes / (bf16_bytes + other_bytes),
+        recipe_bytes / (recipe_bytes + other_bytes),
+    )

@@ -1,0 +1,112 @@
+"""The report as one HTML page. Every string from a model, a file or a config is escaped."""
+
+from html import escape
+
+from megatron_fp4.data import Tokenizer
+from megatron_fp4.diagnostics.alignment import Comparison, Trace
+from megatron_fp4.diagnostics.divergence import Location
+from megatron_fp4.diagnostics.mismatch import logprob_gaps
+from megatron_fp4.diagnostics.plots import bar_chart, share_chart
+from megatron_fp4.diagnostics.report import Report
+from megatron_fp4.diagnostics.taps import ROLES
+
+_SHOWN_RESPONSES = 4
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Sampler against learner</title>
+<style>
+body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: white;
+       max-width: 1100px; margin: 24px auto; padding: 0 16px }
+h1 { font-size: 20px; margin: 0 } h2 { font-size: 14px; margin: 18px 0 6px }
+header { border-left: 5px solid #c0392b; padding: 2px 14px } header.equal { border-color: #2f8f5b }
+header p { font-size: 16px; margin: 4px 0 0 }
+dl { display: flex; flex-wrap: wrap; gap: 4px 28px; margin: 14px 0 }
+dt, .prompt, th { color: #5b6573; font-weight: normal } dd { margin: 0; overflow-wrap: anywhere }
+.figures dd { font-size: 20px }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); gap: 0 16px }
+svg { max-width: 480px } svg text { font-size: 10px; fill: #5b6573 }
+.grid { overflow-x: auto } table { border-spacing: 1px; font-size: 11px; line-height: 1.2 }
+td { min-width: 28px; text-align: center; background: #f1f3f5 }
+tr > th:first-child { text-align: right }
+td.first { outline: 2px solid #1c2430 }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f7f8fa; padding: 8px 10px }
+</style>
+"""
+
+
+def render_page(report: Report, tokenizer: Tokenizer) -> str:
+    gap, trace = report.comparison.gap, report.trace
+    positions = [str(span.first) for span in gap.by_position]
+    charts = {
+        "Tokens by size of gap": bar_chart(
+            list(gap.by_size), list(gap.by_size.values()), "|gap| in nats, from"
+        ),
+        "Mean |gap| by position": bar_chart(
+            positions, [span.mean_abs for span in gap.by_position], "response token"
+        ),
+    }
+    if trace is not None:
+        flips = [layer.flips() for layer in trace.layers]
+        series = {name: [shares[name] for shares in flips] for name in flips[0]}
+        charts["Flips by layer"] = share_chart([str(i) for i in range(len(flips))], series, "layer")
+    sections = [
+        f'<header class="{"equal" if report.comparison.equal else "different"}">'
+        f"<h1>{escape(report.verdict())}</h1><p>{escape(report.finding())}</p></header>",
+        _definitions(report.setup(), "setup"),
+        _definitions(report.figures(), "figures"),
+        '<div class="charts">',
+        *(f"<section><h2>{title}</h2>{chart}</section>" for title, chart in charts.items()),
+        "</div>",
+        _operator_grid(trace) if trace else "",
+        "<h2>The responses with the largest gaps. Point at a token for its gap.</h2>",
+        *(
+            _response(report.comparison, index, tokenizer)
+            for index in report.comparison.worst_first()[:_SHOWN_RESPONSES]
+        ),
+    ]
+    return _HEAD + "\n".join(sections) + "\n</html>\n"
+
+
+def _definitions(items: dict[str, str], kind: str) -> str:
+    pairs = (f"<div><dt>{escape(k)}</dt><dd>{escape(v)}</dd></div>" for k, v in items.items())
+    return f'<dl class="{kind}">{"".join(pairs)}</dl>'
+
+
+def _operator_grid(trace: Trace) -> str:
+    rows = ["<tr><th>layer</th>" + "".join(f"<th>{layer.layer}</th>" for layer in trace.layers)]
+    for role in ROLES:
+        cells = []
+        for layer in trace.layers:
+            count, share = layer.operators[role], layer.operators[role].share or 0.0
+            is_first = trace.first_difference == Location(layer.layer, role)
+            cells.append(
+                f'<td class="{"first" if is_first else ""}" {_shade(share)} '
+                f'title="{count.differing} of {count.compared} rows">'
+                f"{max(round(100 * share), 1) if share else ''}</td>"
+            )
+        rows.append(f"<tr><th>{role}</th>{''.join(cells)}")
+    return (
+        "<h2>Output rows that differ, in percent, by operator and layer</h2>"
+        f'<div class="grid"><table>{"".join(rows)}</table></div>'
+    )
+
+
+def _response(comparison: Comparison, index: int, tokenizer: Tokenizer) -> str:
+    rollout = comparison.rollouts[index]
+    gaps = logprob_gaps([rollout], [comparison.learned[index]]).tolist()
+    tokens = (
+        f'<span {_shade(abs(gap))} title="token {id_}, gap {gap:+.3g}">'
+        f"{escape(tokenizer.decode([id_]) or '∎')}</span>"
+        for id_, gap in zip(rollout.response_ids, gaps, strict=True)
+    )
+    prompt = escape(tokenizer.decode(rollout.prompt_ids))
+    return f'<pre><span class="prompt">{prompt}</span>{"".join(tokens)}</pre>'
+
+
+def _shade(amount: float) -> str:
+    """Any difference shows, and 1 or more, or NaN, is the darkest."""
+    if amount == 0:
+        return ""
+    return f'style="background:rgba(214,69,51,{0.12 + 0.55 * min(1.0, amount):.2f})"'

@@ -1,0 +1,156 @@
+"""What NVFP4 costs a model: each layer's error, and the whole model's KL from BF16."""
+
+import gc
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from megatron_fp4.config import RECIPES, Config, PrecisionConfig
+from megatron_fp4.diagnostics.alignment import Aligner, training_requests
+from megatron_fp4.diagnostics.text import percent, table
+from megatron_fp4.diagnostics.wrapping import observed, wrapped
+from megatron_fp4.errors import UserError
+from megatron_fp4.layers.policy import Policy
+from megatron_fp4.models.load import load_policy
+from megatron_fp4.models.source import ModelSource, find_model
+from megatron_fp4.parallel import world
+from megatron_fp4.rollout import Rollout
+from megatron_fp4_kernels.grouping import Groups
+from megatron_fp4_kernels.nvfp4 import outer_scale
+from megatron_fp4_kernels.quantize import quantize, unpack
+
+_TENSORS = ("gate_up weight", "down weight", "gate_up input", "down input")
+_LOGIT_ROWS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class QuantizationReport:
+    """errors: for each layer and tensor, the norm of its NVFP4 error over its own norm.
+    kl: KL(BF16, recipe) over the whole vocabulary, in nats, as a mean over `tokens`.
+    """
+
+    recipe: str
+    errors: list[dict[str, float]]
+    kl: float
+    tokens: int
+
+    def summary(self) -> str:
+        rows = [
+            [str(layer), *(percent(errors[name]) for name in _TENSORS)]
+            for layer, errors in enumerate(self.errors)
+        ]
+        return (
+            f"Relative error of NVFP4 against BF16\n{table(['layer', *_TENSORS], rows)}\n\n"
+            f"KL from BF16 under {self.recipe}: {self.kl:.3g} nats, on {self.tokens:,} tokens "
+            "that the BF16 model sampled.\nprecision.bf16_first_layers and "
+            "precision.bf16_last_layers keep layers in BF16, and this KL follows them."
+        )
+
+
+def quantization_report(config: Config) -> QuantizationReport:
+    """The errors are those of the BF16 model's tensors, so no layer inherits another's."""
+    if not RECIPES[config.precision.recipe].fp4_weights:
+        raise UserError("The bf16 recipe quantises nothing. Set precision.recipe=nvfp4.")
+    source = find_model(config.model)
+    source.architecture.check(config.precision)
+    rollouts, errors, hidden_states = _run_in_bf16(config, source)
+    gc.collect()  # Only one of the two models has to fit.
+    policy = load_policy(source, config, trainable=False)
+    total = 0.0
+
+    def add_kl(logprobs: Callable[..., Any], hidden: Tensor, rows: Tensor, *rest: Any) -> Any:
+        nonlocal total
+        original = hidden_states.pop(0).to(hidden.device)
+        total += _summed_kl(policy, original, hidden, rows, config.rollout.temperature)
+        return logprobs(hidden, rows, *rest)
+
+    with wrapped(policy, "logprobs", add_kl):
+        Aligner(policy, config, source.eos_ids).compare(rollouts)
+    tokens = sum(len(rollout.response_ids) for rollout in rollouts)
+    kl = sum(world.gather(total if world.speaks_for_replica() else 0.0)) / tokens
+    return QuantizationReport(config.precision.recipe, errors, kl, tokens)
+
+
+def _run_in_bf16(
+    config: Config, source: ModelSource
+) -> tuple[list[Rollout], list[dict[str, float]], list[Tensor]]:
+    """Its responses, each layer's errors, and the last hidden state of each micro-batch."""
+    requests = training_requests(config, source)
+    config = config.model_copy(update={"precision": PrecisionConfig(recipe="bf16")})
+    policy = load_policy(source, config, trainable=False)
+    aligner, errors, hidden_states = Aligner(policy, config, source.eos_ids), _Errors(), []
+    rollouts = aligner.sample(requests)
+
+    def keep(logprobs: Callable[..., Any], hidden: Tensor, *rest: Any) -> Any:
+        hidden_states.append(hidden.cpu())
+        return logprobs(hidden, *rest)
+
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(policy, "logprobs", keep))
+        for layer, operators in policy.operators.items():
+            for role, add in (
+                ("expert_input", errors.add_input),
+                ("activation", errors.add_hidden),
+            ):
+                stack.enter_context(observed(operators, role, partial(add, layer)))
+        aligner.compare(rollouts)
+    for layer, module in enumerate(policy.decoder.layers, policy.first_layer):
+        errors.add_weights(layer, "gate_up weight", module.mlp.gate_up.weight)
+        errors.add_weights(layer, "down weight", module.mlp.down.weight)
+    return rollouts, errors.relative(source.architecture.layers), hidden_states
+
+
+class _Errors:
+    """The squared norms of the errors and of the values, by layer and tensor."""
+
+    def __init__(self) -> None:
+        self.sums: dict[tuple[int, str], Any] = defaultdict(float)
+
+    def add_input(self, layer: int, rows: Tensor, _x: Tensor) -> None:
+        self._add(layer, "gate_up input", rows)
+
+    def add_hidden(self, layer: int, rows: Tensor, _gate_up: Tensor, groups: Groups) -> None:
+        self._add(layer, "down input", rows[: int(groups.offsets[-1])])
+
+    def add_weights(self, layer: int, name: str, experts: Tensor) -> None:
+        for matrix in experts:
+            self._add(layer, name, matrix, outer_scale(matrix.abs().amax()).repeat(len(matrix)))
+
+    def relative(self, layers: int) -> list[dict[str, float]]:
+        by_rank = world.gather(dict(self.sums))
+
+        def ratio(layer: int, name: str) -> float:
+            error, size = sum(sums.get((layer, name), np.zeros(2)) for sums in by_rank)
+            return math.sqrt(error / size) if size else 0.0
+
+        return [{name: ratio(layer, name) for name in _TENSORS} for layer in range(layers)]
+
+    def _add(self, layer: int, name: str, x: Tensor, outer: Tensor | None = None) -> None:
+        if len(x):
+            rows = quantize(x, outer)
+            error = unpack(rows).float() * rows.outer[:, None] - x
+            self.sums[layer, name] += np.array(
+                [float(t.float().square().sum()) for t in (error, x)]
+            )
+
+
+def _summed_kl(
+    policy: Policy, original: Tensor, quantized: Tensor, rows: Tensor, temperature: float
+) -> float:
+    """The head is not quantised, so one model's head serves both hidden states."""
+    scale, vocabulary = policy.architecture.logit_scale(temperature), policy.architecture.vocab_size
+    total = 0.0
+    for block in rows.split(_LOGIT_ROWS_AT_ONCE):
+        p, q = (
+            (policy.logits(hidden, block)[:, :vocabulary].double() * scale).log_softmax(1)
+            for hidden in (original, quantized)
+        )
+        total += float((p.exp() * (p - q)).sum())
+    return total
