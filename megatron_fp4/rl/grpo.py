@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from megatron_fp4.config import Config
+from megatron_fp4.diagnostics.health import Health
 from megatron_fp4.diagnostics.mismatch import logprob_gaps, mismatch_metrics
 from megatron_fp4.learner.forward import score
 from megatron_fp4.learner.loss import Example, policy_loss
@@ -11,7 +12,7 @@ from megatron_fp4.learner.packing import input_length
 from megatron_fp4.models.load import load_policy
 from megatron_fp4.rl.advantages import group_advantages, has_signal, overlong_penalty
 from megatron_fp4.rl.groups import Group
-from megatron_fp4.rl.guard import guard
+from megatron_fp4.rl.guard import guard, saving_on_mismatch
 from megatron_fp4.rl.metrics import machine_metrics, rollout_metrics, sample_rows, update_metrics
 from megatron_fp4.rl.rewards import RewardMonitor
 from megatron_fp4.rl.run import Run, open_run
@@ -25,7 +26,8 @@ def train(config: Config) -> None:
     with open_run(config) as run:
         grpo = GRPO(run)
         for step in run.steps():
-            run.finish_step(step, grpo.step(step))
+            with saving_on_mismatch(run, step):
+                run.finish_step(step, grpo.step(step))
 
 
 class GRPO:
@@ -40,12 +42,14 @@ class GRPO:
         sampled, kept = self._sample(step, clock)
         report = StepReport(rollout_metrics(sampled), samples=sample_rows(sampled))
         scores, updates, rate = [], [], learner.learning_rate(step)
+        health = Health(learner.policy)
         with clock("update"):
             examples = self._examples(kept)
             for index, minibatch in enumerate(_split(examples, config.algorithm.minibatches)):
                 rollouts = [example.rollout for example in minibatch]
                 loss = policy_loss(minibatch, config.algorithm, config.rollout.max_new_tokens)
-                scores.append(learner.backward(rollouts, config.rollout.temperature, loss))
+                with health.watching():
+                    scores.append(learner.backward(rollouts, config.rollout.temperature, loss))
                 if index == 0:  # Only these were sampled by the weights that score them.
                     gaps = logprob_gaps(rollouts, scores[0].logprobs)
                     guard(config, step, rollouts, gaps)
@@ -57,6 +61,7 @@ class GRPO:
         report.metrics |= {
             **mismatch_metrics(gaps),
             **update_metrics(scores, updates),
+            **health.metrics(),
             "train/lr": rate,
             "speed/rollout": report.metrics["rollout/tokens"] / clock.seconds["rollout"],
             "speed/update": trained / clock.seconds["update"],

@@ -1,13 +1,17 @@
 """Stop a run whose sampler and learner disagree, before the update that would learn from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_fp4.compat.torch_adam import adam_steps
 from megatron_fp4.config import Config
+from megatron_fp4.config_file import RUN_CONFIG
 from megatron_fp4.errors import MismatchError
 from megatron_fp4.parallel import world
+from megatron_fp4.rl.run import Run
 from megatron_fp4.rollout import Rollout
 from megatron_fp4.rollout_file import rollout_row, write_rows
 from megatron_fp4.terminal import warn
@@ -25,8 +29,31 @@ def guard(
     message = (
         f"At step {step} the learner's log-probs differ from the sampler's, or are not finite, in "
         f"{differing} of {len(gaps)} tokens, by up to {np.abs(gaps).max():.3g}. The batch is in "
-        f"{batch}; give it to `megatron-fp4 align --input`."
+        f"{batch}."
     )
-    if config.run.on_mismatch == "stop":
-        raise MismatchError(f"{message} To train on regardless, set run.on_mismatch=warn.")
-    warn(message)
+    if config.run.on_mismatch == "warn":
+        warn(message)
+        return
+    folder = config.run.dir
+    weights = f" model.path={folder}" if step > 1 else ""
+    raise MismatchError(
+        f"{message} To locate the cause, run `megatron-fp4 align {folder / RUN_CONFIG}{weights} "
+        f"--input {batch} --report {folder / 'align'}`. "
+        "To train on regardless, set run.on_mismatch=warn."
+    )
+
+
+@contextmanager
+def saving_on_mismatch(run: Run, step: int) -> Iterator[None]:
+    """If the guard stops `step`, save the run as it was before: those weights sampled the batch."""
+    position = run.prompts.position
+    try:
+        yield
+    except MismatchError:
+        if step - 1 > run.saved.step:
+            (updates,) = world.maximum(adam_steps(run.learner.optimizer))
+            before = {"step": step - 1, "adam_steps": updates, "data_position": position}
+            run.log.sync()
+            run.saver.save(run.saved.model_copy(update=before))
+        world.gather(None)  # torchrun ends every rank once one has exited, even one that writes.
+        raise
