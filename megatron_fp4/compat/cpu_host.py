@@ -54,6 +54,10 @@ def install() -> None:
     from megatron.core.inference import communication_utils
     from megatron.core.tensor_parallel import random
 
+    # `with torch.device` lists torch's factories at its first use, and must see the real ones.
+    with torch.device("meta"):
+        torch.empty(0)
+
     def rng_state(*_: Any, **__: Any) -> torch.Tensor:
         return torch.zeros(1, dtype=torch.uint8)  # There is no dropout to replay.
 

@@ -54,7 +54,7 @@ class ModelSource:
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:
         """The ids that end a response. No other generation setting of the model is inherited."""
-        ids = list(self.tokenizer.eos_ids) if self.has_tokenizer else []
+        ids: list[int | None] = list(self.tokenizer.eos_ids) if self.has_tokenizer else []
         if self.folder is not None:
             for settings in (self.hf_config, self._generation_config):
                 listed = settings.get("eos_token_id")

@@ -1,0 +1,37 @@
+# DAPO on Qwen3-30B-A3B, on two nodes of 8 H100s.
+# It fits by this prediction, and has not been run at this size:
+#   megatron-fp4 plan examples/qwen3-30b-a3b-16xh100.yaml --gpu h100 --nodes 2
+model:
+  path: Qwen/Qwen3-30B-A3B
+precision:
+  recipe: nvfp4
+parallel:
+  tp: 2
+  ep: 16
+data:
+  train: hf:BytedTsinghua-SIA/DAPO-Math-17k
+  max_prompt_tokens: 2048
+reward:
+  function: math
+  overlong_tokens: 4096
+rollout:
+  prompts_per_step: 64
+  group_size: 16
+  max_new_tokens: 20480
+algorithm:
+  clip_low: 0.2
+  clip_high: 0.28
+  average: token
+  minibatches: 2
+  resample_rounds: 2
+learner:
+  micro_batch_tokens: 22528  # One sequence of the greatest length.
+  recompute: true
+optim:
+  lr: 1.0e-6
+  weight_decay: 0.1
+  warmup_steps: 20
+run:
+  dir: runs/qwen3-30b-a3b-16xh100
+  steps: 500
+  save_every: 10

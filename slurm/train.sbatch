@@ -1,0 +1,89 @@
+#!/usr/bin/env bash
+# Train on one node or many, save before the time limit, and requeue. From the repository's root:
+#
+#   sbatch --nodes=2 --gpus-per-node=8 --exclusive --time=4:00:00 \
+#       slurm/train.sbatch RUN_DIR [CONFIG.yaml] [key=value ...]
+#
+# The warning must leave time for one step and a save; change it with --signal=B:USR1@SECONDS.
+# docs/clusters.md describes the environment variables that are read below.
+#
+#SBATCH --job-name=megatron-fp4
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=B:USR1@1800
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+if (($# == 0)) || [[ -f $1 || $1 == run.dir=* ]]; then
+    echo "usage: sbatch [options] slurm/train.sbatch RUN_DIR [CONFIG.yaml] [key=value ...]" >&2
+    exit 2
+fi
+mkdir -p -- "$1"
+run_dir=$(realpath -- "$1")
+shift
+
+# Slurm runs a copy of this script, so its own path says nothing about the repository's.
+repository=${MEGATRON_FP4_DIR:-$SLURM_SUBMIT_DIR}
+if [[ ! -f $repository/train_grpo.py ]]; then
+    echo "error: $repository has no train_grpo.py. Set MEGATRON_FP4_DIR to the repository." >&2
+    exit 2
+fi
+requeues=${SLURM_RESTART_COUNT:-0}
+max_requeues=${MAX_REQUEUES:-20}
+
+# The warning would kill torchrun, so it travels by a file. The trainer removes the file once it
+# has saved and still has steps left.
+stop_file=$run_dir/stop
+warned=false
+cancelled=false
+rm -f -- "$stop_file"
+trap 'warned=true; touch -- "$stop_file"; echo "The time limit is near: stopping."' USR1
+# Slurm sends SIGTERM to the ranks too. Outliving it gives them the time to save.
+trap 'cancelled=true' TERM
+
+srun_options=(--kill-on-bad-exit=1 --cpu-bind=none)
+if [[ ${SLURM_CPUS_PER_TASK:-} ]]; then
+    srun_options+=(--cpus-per-task="$SLURM_CPUS_PER_TASK") # Some releases do not pass it on.
+fi
+if [[ ${CONTAINER_IMAGE:-} ]]; then
+    python=${PYTHON:-python}
+    mounts=$repository:$repository,$run_dir:$run_dir${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+    [[ $PWD == "$repository" ]] || mounts+=,$PWD:$PWD
+    srun_options+=(
+        --container-image="$CONTAINER_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD"
+    )
+else
+    python=${PYTHON:-$repository/.venv/bin/python}
+fi
+export PYTHONPATH=$repository:$repository/kernels${PYTHONPATH:+:$PYTHONPATH}
+
+# Not MASTER_ADDR or MASTER_PORT, which a login shell may hold from some other job.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+port=${RENDEZVOUS_PORT:-$((20000 + SLURM_JOB_ID % 10000))} # Jobs may share a node.
+
+echo "Job $SLURM_JOB_ID on $SLURM_JOB_NODELIST, requeued $requeues times so far."
+srun "${srun_options[@]}" bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' torchrun \
+    "$python" -m torch.distributed.run \
+    --nnodes="$SLURM_JOB_NUM_NODES" \
+    --nproc-per-node="${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-gpu}}" \
+    --master-addr="$address" --master-port="$port" \
+    "$repository/train_grpo.py" "$@" "run.dir=$run_dir" &
+ranks=$!
+
+# A trapped signal ends `wait` early.
+while kill -0 "$ranks" 2>/dev/null; do wait "$ranks" || true; done
+status=0
+wait "$ranks" || status=$?
+
+if [[ -e $stop_file ]] || ! $warned || $cancelled || ((status != 0)); then
+    rm -f -- "$stop_file"
+    exit "$status"
+fi
+if ((requeues >= max_requeues)); then
+    echo "error: the run is saved but unfinished, and MAX_REQUEUES=$max_requeues is used up." \
+        "Submit it again to go on." >&2
+    exit 1
+fi
+echo "Requeueing."
+scontrol requeue "$SLURM_JOB_ID"

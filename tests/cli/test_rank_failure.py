@@ -1,0 +1,23 @@
+import sys
+
+from megatron_fp4.cli import main
+from megatron_fp4.parallel import world
+from megatron_fp4.rl.grpo import GRPO
+from tests.support.runs import TINY, run_ranks
+
+
+def test_when_one_rank_raises_the_job_ends_and_names_the_rank_and_the_cause(tmp_path):
+    settings = (*TINY, "parallel.ep=2", f"run.dir={tmp_path}")
+    result = run_ranks(2, "tests.cli.test_rank_failure", *settings, check=False)
+    assert result.returncode != 0
+    assert "error on rank 1: RuntimeError: the card fell off the bus" in result.stderr
+
+
+def fail(*_):
+    raise RuntimeError("the card fell off the bus")
+
+
+if __name__ == "__main__":
+    if world.rank() == 1:
+        GRPO.step = fail  # Rank 0 goes on, into a collective.
+    main(["train", *sys.argv[1:]])

@@ -1,0 +1,133 @@
+import gc
+import json
+import sys
+
+import pytest
+import torch
+
+from megatron_fp4 import load_config
+from megatron_fp4.compat.torch_adam import adam_shards
+from megatron_fp4.diagnostics import memory_plan, memory_plan_parts
+from megatron_fp4.diagnostics.memory_plan import GIB, plan_memory
+from megatron_fp4.layers.experts import ExpertProjection
+from megatron_fp4.layers.head import LOGITS_AT_ONCE
+from megatron_fp4.learner.learner import Learner
+from megatron_fp4.learner.loss import Example, policy_loss
+from megatron_fp4.models.load import load_policy
+from megatron_fp4.models.source import find_model
+from megatron_fp4.sampler import Sampler, engine
+from megatron_fp4_kernels.logprobs import CHUNK
+from tests.support.runs import random_requests, run_module, tiny_config
+
+SHAPES = {
+    # Qwen3-30B-A3B's layers with fewer experts: mostly weights and optimizer state.
+    "wide": "model.layers=2 model.hidden_size=2048 model.heads=32 model.kv_heads=4 "
+    "model.head_dim=128 model.experts=32 model.top_k=8 model.expert_width=768 "
+    "model.vocab_size=32000 data.max_prompt_tokens=480 rollout.prompts_per_step=8 "
+    "learner.recompute=true",
+    # Granite's layers with fewer experts: mostly activations, and a KV cache as large.
+    "deep": "model.layers=12 model.hidden_size=1024 model.heads=16 model.kv_heads=8 "
+    "model.head_dim=64 model.experts=16 model.top_k=4 model.expert_width=512 "
+    "model.vocab_size=49155 model.tie_embeddings=true data.max_prompt_tokens=2016 "
+    "rollout.prompts_per_step=16 learner.micro_batch_tokens=16384",
+}
+
+
+def plan_of(config, ranks=1, card_bytes=None):
+    return plan_memory(find_model(config.model).architecture, config, ranks, card_bytes)
+
+
+def shape_config(name):
+    common = "rollout.group_size=4 rollout.max_new_tokens=32 rollout.ignore_eos=true"
+    return load_config(None, f"{SHAPES[name]} {common}".split())
+
+
+def measure_peaks(config):
+    """Of the second step, so that the kernels' self-check and the loading are left out."""
+    policy = load_policy(find_model(config.model), config, trainable=True)
+    learner, sampler = Learner(policy, config), Sampler(policy, config.rollout, ())
+    lengths = [config.data.max_prompt_tokens] * config.rollout.prompts_per_step
+    requests = random_requests(lengths, config.rollout.group_size, config.model.vocab_size)
+    for _ in range(2):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        rollouts = sampler.generate(requests)
+        peaks = {"rollout": torch.cuda.max_memory_allocated()}
+        torch.cuda.reset_peak_memory_stats()
+        examples = [Example(rollout, 1.0) for rollout in rollouts]
+        loss = policy_loss(examples, config.algorithm, config.rollout.max_new_tokens)
+        learner.backward(rollouts, 1.0, loss)
+        learner.step(config.optim.lr)
+        peaks["update"] = torch.cuda.max_memory_allocated()
+    return peaks
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_plan_is_within_15_percent_of_the_peak_on_a_gpu(name, capsys):
+    # A process of its own holds no other test's tensors.
+    output = run_module("tests.diagnostics.test_memory_plan", name).stdout
+    measured, plan = json.loads(output.splitlines()[-1]), plan_of(shape_config(name))
+    planned = {"update": plan.update_bytes, "rollout": plan.rollout_bytes}
+    with capsys.disabled():
+        for phase, size in planned.items():
+            print(f"\n{name} {phase}: plan {size / GIB:.2f} GiB, peak {measured[phase] / GIB:.2f}")
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(), ("model.tie_embeddings=true", "precision.bf16_last_layers=1", "learner.freeze=*.down.*")],
+)
+def test_the_resident_parts_and_the_kv_cache_are_those_of_real_tensors(settings):
+    config = tiny_config("algorithm.kl_coef=0.1", *settings)
+    source = find_model(config.model)
+    policy, reference = (load_policy(source, config, trainable=flag) for flag in (True, False))
+    learner = Learner(policy, config)
+    capacity = engine.Capacity(requests=12, tokens=38)
+    context = engine.build_engine(policy, config.rollout, (), capacity).context
+    context.reinitialize_inference_state_buffers()
+
+    def packed_bytes(model):
+        stacks = [m.packed for m in model.modules() if isinstance(m, ExpertProjection) and m.packed]
+        return sum(part.nbytes for s in stacks for part in (s.load().codes, s.load().scales))
+
+    state = [tensor for *_, shard in adam_shards(learner.optimizer) for tensor in shard.values()]
+    real = {
+        "BF16 weights": sum(p.nbytes for p in policy.parameters()),
+        "NVFP4 experts": packed_bytes(policy),
+        "FP32 gradients": sum(p.main_grad.nbytes for p in policy.parameters() if p.requires_grad),
+        "master weights and Adam": sum(tensor.nbytes for tensor in state),
+        "KL reference": sum(p.nbytes for p in reference.parameters()) + packed_bytes(reference),
+        "KV cache": context.memory_buffer.nbytes,
+    }
+    planned = plan_of(config).stages[0].rollout
+    assert {name: planned[name] for name in real} == real
+
+
+def test_ranks_hold_the_optimizer_state_once_between_them():
+    def total(ranks, *layout):
+        stages = plan_of(tiny_config("model.vocab_size=512", *layout), ranks).stages
+        return (
+            sum(stage.update["master weights and Adam"] for stage in stages) * ranks / len(stages)
+        )
+
+    assert total(8, "parallel.pp=2", "parallel.ep=2") == total(4, "parallel.ep=4") == total(1)
+
+
+def test_an_early_pipeline_stage_keeps_a_micro_batch_for_each_stage():
+    shape = ("model.layers=4", "model.vocab_size=512", "learner.micro_batch_tokens=37")
+    stages = plan_of(tiny_config(*shape, "parallel.pp=4"), 4).stages
+    saved = [stage.update["saved activations"] for stage in stages]
+    assert [size / saved[-1] for size in saved] == pytest.approx([4, 3, 2, 1], rel=1e-4)
+
+
+def test_the_copied_constants_are_the_codes_own():
+    assert memory_plan_parts.VOCABULARY_CHUNK == CHUNK
+    assert LOGITS_AT_ONCE["cuda"] == memory_plan_parts.LOGITS_AT_ONCE
+    assert memory_plan.PAGE_TOKENS == engine.PAGE_TOKENS
+    assert memory_plan.CACHE_SHARE == engine.CACHE_SHARE
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure_peaks(shape_config(sys.argv[1]))))

@@ -1,0 +1,224 @@
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from megatron_fp4 import UserError
+from megatron_fp4.models.checkpoint import verify
+from megatron_fp4.models.hf_names import tensor_map
+from megatron_fp4.models.source import find_model
+from megatron_fp4.rl.grpo import GRPO, train
+from megatron_fp4.rl.run import open_run
+from megatron_fp4.rl.sft import sft
+from tests.support.resuming import (
+    assert_same_run,
+    board_steps,
+    checkpoint_names,
+    repeatable_metrics,
+    saved_tensors,
+)
+from tests.support.runs import read_rows, tiny_config
+
+KL = "algorithm.kl_coef=0.1"
+
+
+def config_of(run_dir, steps, *settings):
+    shared = ("rollout.max_new_tokens=2", "optim.warmup_steps=3", "optim.weight_decay=0.1")
+    return tiny_config(f"run.dir={run_dir}", f"run.steps={steps}", *shared, *settings)
+
+
+def logged_steps(run_dir):
+    return [row["step"] for row in read_rows(run_dir / "metrics.jsonl")]
+
+
+def contents(run_dir):
+    files = (path for path in run_dir.rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if path.parent.name != "tensorboard"}
+
+
+def abandon_after(config, last):
+    """Leave the run as a crash would."""
+    with open_run(config) as run:
+        grpo = GRPO(run)
+        for step in range(run.saved.step + 1, last + 1):
+            run.finish_step(step, grpo.step(step))
+
+
+def write_hf_model(folder):
+    folder.mkdir()
+    source = find_model(tiny_config().model)
+    source.describe_in(folder)
+    names = tensor_map(source.architecture, "qwen3_moe").values()
+    weights = {name: torch.randn(size) * 0.15 for parts in names for name, size in parts.items()}
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def two_steps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-steps")
+    train(config_of(folder, 2))
+    return folder
+
+
+@pytest.fixture
+def run_dir(two_steps, tmp_path):
+    return shutil.copytree(two_steps, tmp_path / "run")
+
+
+def test_the_kl_reference_is_still_the_original_after_its_run_is_gone(run_dir, tmp_path):
+    settings = (KL, f"model.path={run_dir}", "algorithm.minibatches=2")
+    train(config_of(tmp_path / "unbroken", 4, *settings))
+    train(config_of(tmp_path / "resumed", 2, *settings))
+    shutil.rmtree(run_dir)
+    train(config_of(tmp_path / "resumed", 4, *settings))
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", 4)
+    assert repeatable_metrics(tmp_path / "resumed")[2]["train/kl"] > 0
+
+
+def test_only_the_kl_penalty_needs_the_original_hugging_face_model(tmp_path):
+    write_hf_model(tmp_path / "model")
+    settings = (KL, f"model.path={tmp_path / 'model'}")
+    train(config_of(tmp_path / "unbroken", 2, *settings))
+    for steps in (1, 2):
+        train(config_of(tmp_path / "resumed", steps, *settings))
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", 2)
+
+    shutil.rmtree(tmp_path / "model")
+    with pytest.raises(UserError, match="KL penalty needs the model that this run started from"):
+        train(config_of(tmp_path / "resumed", 3, *settings))
+    train(config_of(tmp_path / "resumed", 3, *settings, "algorithm.kl_coef=0"))
+    assert logged_steps(tmp_path / "resumed") == [1, 2, 3]
+
+
+def test_supervised_training_resumes_too(tmp_path):
+    sft(config_of(tmp_path / "unbroken", 3))
+    for steps in (1, 3):
+        sft(config_of(tmp_path / "resumed", steps))
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", 3)
+
+
+def test_steps_past_the_last_save_and_torn_records_are_dropped(run_dir):
+    abandon_after(config_of(run_dir, 9), 4)
+    for path in (*run_dir.glob("*.jsonl"), *run_dir.glob("tensorboard/*")):
+        with path.open("ab") as file:
+            file.write(b'{"step": 5, "reward/mean": 0.')
+    train(config_of(run_dir, 3))
+    assert logged_steps(run_dir) == board_steps(run_dir) == [1, 2, 3]
+    assert [row["step"] for row in read_rows(run_dir / "samples.jsonl")] == [1, 1, 2, 2, 3, 3]
+
+
+def test_saves_follow_the_schedule_and_only_the_newest_stay(run_dir):
+    train(config_of(run_dir, 7, "run.save_every=2", "run.keep_checkpoints=3"))
+    assert checkpoint_names(run_dir) == ["step-000004", "step-000006", "step-000007"]
+
+
+@pytest.mark.parametrize("request_", ["file", signal.SIGTERM, signal.SIGINT])
+def test_a_stop_request_ends_the_run_after_its_step_with_a_save(run_dir, request_):
+    handler = signal.getsignal(signal.SIGINT)
+    with open_run(config_of(run_dir, 5)) as run:
+        for step in run.steps():
+            if request_ == "file":
+                (run_dir / "stop").touch()
+            else:
+                os.kill(os.getpid(), request_)
+            run.finish_step(step, GRPO(run).step(step))
+    assert logged_steps(run_dir) == [1, 2, 3]
+    assert checkpoint_names(run_dir) == ["step-000002", "step-000003"]
+    assert not (run_dir / "stop").exists()
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_the_configs_optimizer_settings_win_over_the_saved_run(run_dir):
+    train(config_of(run_dir, 3, "optim.lr=0", "optim.beta1=0.9", "optim.beta2=0"))
+    before, after = saved_tensors(run_dir, 2), saved_tensors(run_dir, 3)
+    master, first, second = (
+        f"optimizer.state.{kind}.output_layer.weight" for kind in ("param", "exp_avg", "exp_avg_sq")
+    )
+    assert torch.equal(after[master], before[master])
+    gradient = (after[first] - 0.9 * before[first]) / 0.1
+    torch.testing.assert_close(after[second], gradient**2, rtol=1e-3, atol=1e-10)
+
+
+def test_a_finished_run_says_so_and_changes_nothing(run_dir, capsys):
+    before = contents(run_dir)
+    train(config_of(run_dir, 2, "optim.lr=1"))
+    assert "is finished, at step 2" in capsys.readouterr().err
+    assert contents(run_dir) == before
+
+
+def test_a_run_that_never_saved_starts_again_and_keeps_its_logs_aside(tmp_path, capsys):
+    abandon_after(config_of(tmp_path, 9), 2)
+    train(config_of(tmp_path, 1))
+    assert "starts again at step 1" in capsys.readouterr().err
+    assert logged_steps(tmp_path) == board_steps(tmp_path) == [1]
+    assert logged_steps(tmp_path / "attempt-1") == [1, 2]
+
+
+@pytest.mark.parametrize("lost", ["checkpoints", "checkpoints/step-000002"])
+def test_a_run_whose_checkpoints_are_gone_never_starts_over(run_dir, lost):
+    shutil.rmtree(run_dir / lost)
+    with pytest.raises(UserError, match="its checkpoints are gone"):
+        train(config_of(run_dir, 3))
+    assert logged_steps(run_dir) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("command", "setting", "message"),
+    [
+        (train, "model.experts=8", "experts=4, not 8"),
+        (train, "run.seed=1", "run.seed=0, not 1"),
+        (sft, "run.seed=0", "the command `train`, not `sft`"),
+    ],
+)
+def test_a_different_run_is_refused_and_the_folder_left_alone(run_dir, command, setting, message):
+    before = contents(run_dir)
+    with pytest.raises(UserError, match=message):
+        command(config_of(run_dir, 3, setting))
+    assert contents(run_dir) == before
+
+
+def test_a_weight_may_be_frozen_on_resume_but_not_thawed(run_dir):
+    train(config_of(run_dir, 3, "learner.freeze=*.router.*"))
+    router = "decoder.layers.0.mlp.router.weight"
+    assert torch.equal(saved_tensors(run_dir, 3)[router], saved_tensors(run_dir, 2)[router])
+    with pytest.raises(UserError, match=r"Keep learner\.freeze as it was"):
+        train(config_of(run_dir, 4))
+
+
+def test_a_second_job_in_the_same_folder_is_refused(run_dir):
+    with open_run(config_of(run_dir, 3)), pytest.raises(UserError, match="Another job is training"):
+        train(config_of(run_dir, 3))
+
+
+@pytest.mark.parametrize("file", ["tensors/__0_0.distcp", "tokenizer.json", "progress.json"])
+def test_a_full_disk_during_a_save_leaves_the_only_checkpoint_whole(run_dir, file):
+    with open_run(config_of(run_dir, 3, "run.keep_checkpoints=1")) as run:
+        draft = run_dir / "checkpoints/step-000003.unfinished"
+        (draft / "tensors").mkdir(parents=True)
+        (draft / file).symlink_to("/dev/full")
+        with pytest.raises(UserError, match=r"Cannot write to run\.dir.*No space left on device"):
+            run.finish_step(3, GRPO(run).step(3))
+    assert checkpoint_names(run_dir) == ["step-000002"]
+    verify(run_dir / "checkpoints/step-000002")
+
+
+def test_a_full_disk_under_the_logs_is_reported_plainly(run_dir):
+    with open_run(config_of(run_dir, 3)) as run:
+        (run_dir / "samples.jsonl").unlink()
+        (run_dir / "samples.jsonl").symlink_to("/dev/full")
+        with pytest.raises(UserError, match=r"Cannot write to run\.dir.*No space left on device"):
+            run.finish_step(3, GRPO(run).step(3))
+
+
+def test_moving_a_damaged_checkpoint_away_goes_back_to_the_one_before(run_dir):
+    train(config_of(run_dir, 3))
+    unbroken, newest = repeatable_metrics(run_dir), run_dir / "checkpoints/step-000003"
+    os.truncate(newest / "tensors/__0_0.distcp", 1000)
+    with pytest.raises(UserError, match=r"is damaged.*move it away to go back to step-000002"):
+        train(config_of(run_dir, 4))
+    newest.rename(newest.with_suffix(".damaged"))
+    train(config_of(run_dir, 3))
+    assert repeatable_metrics(run_dir) == unbroken

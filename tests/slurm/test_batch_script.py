@@ -1,0 +1,151 @@
+"""slurm/train.sbatch on a real cluster. With REQUIRE_SLURM set, as in CI, it is never skipped."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import ROOT, TINY, environment, read_rows
+from tests.support.waiting import wait_until
+
+NAMESPACES = ("unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+GATED_REWARD = """
+import pathlib, time
+
+def reward(data_source, solution_str, ground_truth, extra_info):
+    while not pathlib.Path(__file__).with_name("gate open").exists():
+        time.sleep(0.05)
+    return len(solution_str)
+"""
+
+
+class Cluster:
+    def __init__(self, state, process):
+        self.state, self.process = state, process
+
+    def run(self, *command, cwd=None, **variables):
+        inside = ("nsenter", f"--net=/proc/{self.process.pid}/ns/net")
+        settings = environment(SLURM_CONF=str(self.state / "slurm.conf"), **variables)
+        result = subprocess.run(
+            [*inside, *map(str, command)], env=settings, cwd=cwd, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+
+class Job:
+    """A three-step run whose first step lasts until `open_gate`. Every path has a space in it."""
+
+    def __init__(self, cluster, folder, *options, **variables):
+        self.cluster, self.folder, self.run_dir = cluster, folder, folder / "the run"
+        folder.mkdir()
+        (folder / "the code").symlink_to(ROOT)
+        (folder / "the reward.py").write_text(GATED_REWARD)
+        (folder / "the config.yaml").write_text("run: {steps: 3}\nreward: {timeout_s: 900}")
+        self.id = cluster.run(
+            *("sbatch", "--parsable", "--time=120", "--output=the log", *options),
+            *(ROOT / "slurm/train.sbatch", "the run", "the config.yaml", *TINY),
+            f"reward.function={folder}/the reward.py:reward",
+            cwd=folder,
+            MEGATRON_FP4_DIR=str(folder / "the code"),
+            PYTHON=sys.executable,
+            RANKS_PER_NODE="1",
+            CUDA_VISIBLE_DEVICES="",
+            OMP_NUM_THREADS="1",
+            **variables,
+        )
+
+    def log(self):
+        path = self.folder / "the log"
+        return path.read_text() if path.exists() else ""
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S+)", self.cluster.run("scontrol", "show", "job", self.id))[
+            1
+        ]
+
+    def has_ended(self):
+        time.sleep(0.25)  # Each question starts a process.
+        return self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+
+    def wait_for(self, text):
+        wait_until(lambda: self.has_ended() or text in self.log(), self.log)
+        assert text in self.log()
+
+    def set_time_limit(self, minutes):
+        self.cluster.run("scontrol", "update", f"JobId={self.id}", f"TimeLimit={minutes}")
+
+    def open_gate(self):
+        (self.folder / "gate open").touch()
+
+    def steps(self):
+        return [row["step"] for row in read_rows(self.run_dir / "metrics.jsonl")]
+
+
+def what_is_missing():
+    for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"):
+        if shutil.which(program) is None:
+            return f"needs {program}; .ci/run names the Debian packages"
+    if subprocess.run([*NAMESPACES, "true"], capture_output=True).returncode:
+        return "needs root, to give the cluster a network of its own"
+    return None
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if reason := what_is_missing():
+        (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(reason)
+    state = tmp_path_factory.mktemp("slurm")
+    command = [*NAMESPACES, "bash", Path(__file__).with_name("cluster.sh"), state]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        wait_until(lambda: (state / "started").exists() or process.poll() is not None)
+        assert process.poll() is None, "the cluster did not start"
+        cluster = Cluster(state, process)
+        wait_until(lambda: cluster.run("sinfo", "-h", "-t", "idle", "-o", "%D") == "2")
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def jobs(cluster, tmp_path_factory):
+    """Two jobs that share node n1, each warned by Slurm itself during its first step."""
+    root = tmp_path_factory.mktemp("jobs")
+    jobs = (
+        Job(cluster, root / "two nodes", "--nodes=2"),
+        Job(cluster, root / "one node", "--nodelist=n1", MAX_REQUEUES="0"),
+    )
+    for job in jobs:
+        job.wait_for("requeued 0 times")
+        job.set_time_limit(20)  # Inside the script's 30 minutes of warning.
+    for job in jobs:
+        job.wait_for("The time limit is near")
+        job.set_time_limit(120)
+    for job in jobs:
+        job.wait_for("Kernels:")  # Both have met their ranks, and neither can have left n1.
+    for job in jobs:
+        job.open_gate()
+    for job in jobs:
+        wait_until(job.has_ended, job.log)
+    return jobs
+
+
+def test_two_nodes_train_save_at_the_warning_requeue_and_finish(jobs):
+    job = jobs[0]
+    assert (job.field("JobState"), job.field("Restarts")) == ("COMPLETED", "1"), job.log()
+    assert job.steps() == [1, 2, 3]
+    first, last = sorted((job.run_dir / "checkpoints").iterdir())
+    assert (first.name, last.name) == ("step-000001", "step-000003")
+    assert len(list(last.glob("tensors/*.distcp"))) == 2
+    assert not (job.run_dir / "stop").exists()
+
+
+def test_a_job_on_the_same_node_saves_but_is_not_requeued_past_its_cap(jobs):
+    job = jobs[1]
+    assert (job.field("JobState"), job.field("Restarts")) == ("FAILED", "0"), job.log()
+    assert "MAX_REQUEUES=0 is used up" in job.log()
+    assert job.steps() == [1]
+    assert (job.run_dir / "checkpoints/step-000001").is_dir()
