@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from megatron_fp4.errors import UserError
 
@@ -78,13 +78,23 @@ class ModelConfig(Section):
 
 class PrecisionConfig(Section):
     recipe: RecipeName = "nvfp4"
-    """What the experts compute in."""
+    """What the experts compute in: `nvfp4`, `nvfp4-w4a16`, `bf16` or `naive-nvfp4`."""
     bf16_first_layers: CountOrZero = 0
     """Keep the experts of the first N layers in BF16."""
     bf16_last_layers: CountOrZero = 0
     """Keep the experts of the last N layers in BF16."""
     backward: Literal["dequantized", "original"] = "dequantized"
-    """The operands that the experts' straight-through backward multiplies by."""
+    """Whether the experts' backward multiplies by `dequantized` or `original` operands."""
+
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _not_a_baseline(cls, name: Any) -> Any:
+        if name in ("te-bf16", "te-nvfp4"):
+            raise ValueError(
+                "this baseline needs Transformer Engine and has no sampler, so it runs only in "
+                f"`tools/bench.py learner --recipes {name}`"
+            )
+        return name
 
     @property
     def aligned(self) -> bool:
@@ -146,11 +156,11 @@ class SamplingConfig(Section):
     max_new_tokens: Count = 256
     """The longest response."""
     temperature: NonNegative = 1.0
-    """0 is greedy, with log-probs at temperature 1. Training refuses it."""
+    """0 is greedy, with log-probs at temperature 1. GRPO's rollouts refuse it."""
     top_p: TopP = 1.0
-    """Nucleus cut-off. Training refuses one."""
+    """Nucleus cut-off. GRPO's rollouts refuse one."""
     top_k: CountOrZero = 0
-    """Keep this many tokens; 0 keeps all. Training refuses a cut-off."""
+    """Keep this many tokens; 0 keeps all. GRPO's rollouts refuse a cut-off."""
 
 
 class RolloutConfig(SamplingConfig):
@@ -183,7 +193,7 @@ class EvalConfig(SamplingConfig):
 
 class AlgorithmConfig(Section):
     loss: Literal["grpo", "gspo", "cispo"] = "grpo"
-    """The policy loss."""
+    """The policy loss: `grpo`, `gspo` or `cispo`."""
     clip_low: NonNegative = 0.2
     """The importance ratio is clipped below at 1 minus this."""
     clip_high: NonNegative = 0.28
@@ -191,7 +201,7 @@ class AlgorithmConfig(Section):
     scale_by_std: bool = True
     """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
     average: Literal["token", "sequence", "constant"] = "token"
-    """Average the loss over tokens, over sequences, or by Dr. GRPO's constant length."""
+    """Average the loss by `token`, by `sequence`, or by Dr. GRPO's `constant` length."""
     minibatches: Count = 1
     """Optimizer updates for each rollout."""
     kl_coef: NonNegative = 0.0
@@ -242,7 +252,7 @@ class RunConfig(Section):
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints stay."""
     on_mismatch: Literal["stop", "warn"] = "stop"
-    """What to do when sampler and learner differ under an aligned recipe."""
+    """Whether to `stop` or `warn` when sampler and learner differ under an aligned recipe."""
 
 
 class Config(Section):

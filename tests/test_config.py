@@ -1,8 +1,13 @@
+import re
+
 import pytest
 
 from megatron_fp4 import Config, UserError, load_config
-from megatron_fp4.config_file import dump_config
+from megatron_fp4.config_file import config_keys, dump_config
 from tests.support.runs import ROOT
+from tools.config_reference import reference_tables
+
+FILE_ENDINGS = (".py", ".json", ".jsonl", ".yaml", ".safetensors", ".lock")
 
 
 def test_overrides_win_over_the_file_and_are_read_by_their_keys_type(tmp_path):
@@ -31,6 +36,7 @@ def test_a_saved_config_loads_back(tmp_path):
     ("override", "message"),
     [
         ("lr=1", "Did you mean optim.lr"),
+        ("precision.recipe=te-nvfp4", "needs Transformer Engine"),
         ("optim.lr=nan", "finite"),
         ("optim.lr", "section.key=value"),
         ("precision.recipe=fp8", "'nvfp4', 'nvfp4-w4a16'"),
@@ -46,3 +52,18 @@ def test_the_examples_are_valid_training_configs(path):
     config = load_config(path)
     config.check_trainable()
     assert config.run.dir != Config().run.dir
+
+
+def test_the_manual_lists_every_key_with_its_default_and_meaning():
+    assert reference_tables() in (ROOT / "docs/configuration.md").read_text()
+
+
+def test_every_key_that_the_manual_mentions_exists():
+    pattern = rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_0-9]+)[`=]"
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    # The left column of this page holds other trainers' keys.
+    text = re.sub(r"(?m)^\|.*\|(?=[^|]*\|$)", "", (ROOT / "docs/migrating.md").read_text())
+    text += "".join(page.read_text() for page in pages if page.name != "migrating.md")
+    mentioned = {key for key in re.findall(pattern, text) if not key.endswith(FILE_ENDINGS)}
+    assert len(mentioned) > 50
+    assert mentioned - set(config_keys()) == set()

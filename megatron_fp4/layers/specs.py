@@ -83,7 +83,7 @@ def layer_spec(
 
         return lambda _training, _fused: add
 
-    shared = {"architecture": architecture, "operators": operators}
+    shared: dict[str, Any] = {"architecture": architecture, "operators": operators}
     recipe = precision.layer_recipe(index, architecture.layers)
     submodules = TransformerLayerSubmodules(
         input_layernorm=partial(RMSNorm, late("attention_norm"), residual=True),

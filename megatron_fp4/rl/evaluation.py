@@ -24,7 +24,8 @@ def open_eval_sets(config: Config, tokenizer: Tokenizer) -> dict[str, PromptSet]
 
 def evaluate(sets: dict[str, PromptSet], sample: GroupSampler, config: Config) -> dict[str, float]:
     """A response passes if its reward is positive. The noise is the same at every evaluation."""
-    metrics, settings = {}, config.eval
+    metrics: dict[str, float] = {}
+    settings = config.eval
     for name, rows in sets.items():
         prompts = [rows[i] for i in range(min(len(rows), settings.max_prompts or len(rows)))]
         groups = sample(prompts, settings.samples, settings, (config.run.seed, "eval"), Stopwatch())
@@ -34,7 +35,7 @@ def evaluate(sets: dict[str, PromptSet], sample: GroupSampler, config: Config) -
         texts, grades = [r.text for r in responses], [r.grade for r in responses]
         for warning in RewardMonitor().check(asked, texts, grades):
             warn(f"{name}: {warning}")
-        results = {
+        results: dict[str, list[float]] = {
             f"avg@{settings.samples}": [statistics.fmean(group) for group in rewards],
             f"pass@{settings.samples}": [max(group) > 0 for group in rewards],
             "length": [len(response.rollout.response_ids) for response in responses],

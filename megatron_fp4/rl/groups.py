@@ -40,7 +40,7 @@ class GroupSampler:
         key: tuple[int | str, ...],
         clock: Stopwatch,
     ) -> list[Group]:
-        """`key`, a prompt's place in the list and a response's place in its group seed its noise."""
+        """A response's noise follows `key`, its prompt's place and its own place in the group."""
         requests = [
             Request(prompt.ids, derive_seed(*key, row, sample))
             for row, prompt in enumerate(prompts)

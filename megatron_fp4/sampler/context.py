@@ -47,7 +47,7 @@ class Context(DynamicInferenceContext):
         """Megatron zeroes new pages, and waits for the GPU to do so. Our kernels mask instead."""
 
     def token_layout(self) -> TokenLayout:
-        """The layout of the step that is about to run. Its tensors are the same from step to step."""
+        """The layout of the step that is about to run. Its tensors never move."""
         tokens, view = self.padded_active_token_count, self.gpu_view
         lengths = None
         if not self.is_decode_only():

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,7 +78,7 @@ def test_chunked_prefill_and_decode_have_the_packed_bits(path, kv_heads, queries
     steps = 30 if GPU else 2
     cuts = [[0] * len(LENGTHS), [length // 7 for length in LENGTHS]]
     cuts += [[max(length - left, 0) for length in LENGTHS] for left in range(steps, -1, -1)]
-    for index, (begins, ends) in enumerate(zip(cuts, cuts[1:], strict=False)):
+    for index, (begins, ends) in enumerate(pairwise(cuts)):
         out, tokens = run_chunk(qkv, cache, begins, ends, scale, decode=index >= 2)
         assert torch.equal(out, packed[tokens])
 

@@ -67,7 +67,7 @@ def test_a_response_ends_at_the_models_last_position():
     sampler = Sampler(policy, config.rollout, ())
     (rollout,) = sampler.generate(random_requests([8]))
     assert (len(rollout.response_ids), rollout.finish_reason) == (2, "length")
-    with pytest.raises(UserError, match="10 tokens.*10 positions"):
+    with pytest.raises(UserError, match=r"10 tokens.*10 positions"):
         sampler.generate(random_requests([10]))
 
 

@@ -24,7 +24,7 @@ from megatron_fp4.rollout import Request, Rollout
 from megatron_fp4.sampler import Sampler
 from megatron_fp4_kernels.grouped_gemm import Rows, Weights
 from megatron_fp4_kernels.grouping import Groups
-from tools.benchmarks import measure, yardstick
+from tools.benchmarks import measure, stock_megatron, yardstick
 from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row
 
 SEQUENCE = 4096
@@ -35,21 +35,29 @@ _UPDATES = 5
 
 
 def run(arguments: Namespace) -> Iterator[Row]:
-    default = ("pytorch", *RECIPES) if world.size() == 1 else RECIPES
-    baseline = None
-    for recipe in arguments.recipes or default:
-        overrides = [*QWEN3_30B_A3B, *SHARE, *NO_CLIPPING, *arguments.overrides]
+    """Each recipe's rate is also given against the first one's."""
+    recipes = arguments.recipes or (("pytorch", *RECIPES) if world.size() == 1 else RECIPES)
+    for name in stock_megatron.BASELINES.keys() & recipes:
+        stock_megatron.require_transformer_engine(name)
+    overrides, first = [*QWEN3_30B_A3B, *SHARE, *NO_CLIPPING, *arguments.overrides], None
+    config = load_config(None, overrides)
+    shape, tokens = find_model(config.model).architecture, arguments.tokens
+    for name in recipes:
         measure.release_memory()
-        if recipe == "pytorch":
-            shape = find_model(load_config(None, overrides).model).architecture
-            rows = [_time_baseline(recipe, yardstick.updater(shape, SEQUENCE), arguments.tokens)]
+        if name == "pytorch":
+            rows = [_time_baseline(name, yardstick.updater(shape, SEQUENCE), tokens)]
+        elif options := stock_megatron.BASELINES.get(name):
+            rows = [
+                _time_baseline(
+                    name, stock_megatron.updater(shape, config, SEQUENCE, options), tokens
+                )
+            ]
         else:
-            config = load_config(None, [*overrides, f"precision.recipe={recipe}"])
-            rows = _time_product(config, arguments)
-        baseline = baseline or rows[0]
-        rows[0][f"against {baseline['recipe']}"] = float(rows[0]["tokens/s"]) / float(
-            baseline["tokens/s"]
-        )
+            rows = _time_product(
+                load_config(None, [*overrides, f"precision.recipe={name}"]), arguments
+            )
+        first = first or float(rows[0]["tokens/s"])
+        rows[0][f"against {recipes[0]}"] = float(rows[0]["tokens/s"]) / first
         yield from rows
 
 
