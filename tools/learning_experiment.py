@@ -46,7 +46,7 @@ SUPERVISED = (
     "run.steps=2000",
 )
 GRPO = (
-    "rollout.prompts_per_step=16",
+    "rollout.prompts_per_step=32",
     "rollout.group_size=8",
     "optim.lr=2e-4",
     "optim.warmup_steps=10",
@@ -55,6 +55,7 @@ GRPO = (
 LOWEST_ACCURACY, HIGHEST_ACCURACY = 0.2, 0.5
 # Five response tokens that are right together 10% of the time. Above this loss, do not evaluate.
 PROMISING_LOSS = 0.46
+RETRY = "Try another --warm-start-seed, in a new folder."
 
 
 def warm_start(config: Config) -> None:
@@ -71,7 +72,7 @@ def warm_start(config: Config) -> None:
                 report.metrics |= evaluate(run.eval_sets, run.sample, config)
                 accuracy = report.metrics["eval/add-test/avg@1"]
             if accuracy > HIGHEST_ACCURACY:
-                sys.exit(f"The warm start overshot, to {accuracy:.1%}. Lower its learning rate.")
+                sys.exit(f"The warm start overshot, to {accuracy:.1%}. {RETRY}")
             if accuracy >= LOWEST_ACCURACY:
                 # A run saves at its last step.
                 last = config.run.model_copy(update={"steps": step})
@@ -79,7 +80,7 @@ def warm_start(config: Config) -> None:
                 run.finish_step(step, report)
                 return
             run.finish_step(step, report)
-    sys.exit(f"The warm start stayed below {LOWEST_ACCURACY:.0%}. Try another --warm-start-seed.")
+    sys.exit(f"The warm start stayed below {LOWEST_ACCURACY:.0%}. {RETRY}")
 
 
 def train(folder: Path, settings: list[str]) -> bool:
