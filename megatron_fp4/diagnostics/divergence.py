@@ -95,9 +95,10 @@ def _compare(layer: int, sampler: _Tables, learner: _Tables) -> LayerDivergence:
 def _count_rows(sampler: Chunk, learner: Chunk) -> Count:
     """A token may have run several times on a side. It is equal if all its runs are."""
     shared = np.intersect1d(sampler[0], learner[0])
-    distinct = np.unique(np.concatenate((np.stack(sampler, 1), np.stack(learner, 1))), axis=0)
-    keys, versions = np.unique(distinct[:, 0], return_counts=True)
-    return Count(int(np.isin(keys[versions > 1], shared).sum()), len(shared))
+    keys, digests = (np.concatenate(pair) for pair in zip(sampler, learner, strict=True))
+    _, first, same_key = np.unique(keys, return_index=True, return_inverse=True)
+    differing = keys[digests != digests[first][same_key]]
+    return Count(int(np.isin(shared, differing).sum()), len(shared))
 
 
 def _xor(sampler: Chunk, learner: Chunk) -> NDArray[Any]:

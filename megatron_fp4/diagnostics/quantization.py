@@ -127,7 +127,7 @@ class _Errors:
         by_rank = world.gather(dict(self.sums))
 
         def ratio(layer: int, name: str) -> float:
-            error, size = sum(sums.get((layer, name), np.zeros(2)) for sums in by_rank)
+            error, size = np.sum([sums.get((layer, name), (0, 0)) for sums in by_rank], 0)
             return math.sqrt(error / size) if size else 0.0
 
         return [{name: ratio(layer, name) for name in _TENSORS} for layer in range(layers)]
