@@ -17,6 +17,7 @@ _HEADS_PER_TILE = 32
 
 
 @functools.cache
+@torch.inference_mode(False)  # A rollout may ask first, and training must save it for backward.
 def rope_table(positions: int, head_dim: int, base: float, device: torch.device) -> Tensor:
     """[positions, D] FP32: the cosines of a position's D / 2 angles, then their sines."""
     frequencies = base ** -(torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim)

@@ -111,8 +111,7 @@ def _operators(
     yield "SwiGLU", lambda n: dequantize(swiglu_quantized(gate_up[:n]))
     yield "combine", lambda n: combine(x, slots[:n], logits[:n, :2].contiguous())
     yield "log-probs", lambda n: token_logprobs(logits[:n], index[:n] % CHUNK, 0.7, CHUNK + 9)
-    # So cold that FP32 and float64 noise cannot pick different tokens.
-    yield "sampling", lambda n: sample(logits[:n], on_host[:n], on_host[:n], 1e3, CHUNK + 9)
+    yield "sampling", lambda n: sample(logits[:n], on_host[:n], on_host[:n], 0.7, CHUNK + 9)
 
 
 def _prefill_then_decode(qkv: Tensor, scale: float) -> Tensor:

@@ -1,6 +1,9 @@
 """The engine's call into the policy, replayed from CUDA graphs at decode."""
 
 import functools
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +76,7 @@ class PolicyForward(GPTInferenceWrapper):
         graph = torch.cuda.CUDAGraph()
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
         # Not `torch.cuda.graph`, which also empties the allocator's cache each time.
-        with torch.cuda.stream(_capture_stream(tokens.device)):
+        with torch.cuda.stream(_capture_stream(tokens.device)), _collector_paused():
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 hidden = self._run(tokens)
@@ -94,3 +97,15 @@ class PolicyForward(GPTInferenceWrapper):
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing an old engine's graphs in the middle of a capture would abort it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -42,3 +42,8 @@ def test_values_and_gradients_agree_with_float64(path, queries, head_dim, normed
     assert relative_error(out, expected) < BF16_ROUNDING / 2
     assert torch.equal(rope(qkv[3:4, 1:], positions[3:4], table, *gains, 1e-6), out[3:4, 1:])
     assert_gradients_match(out, inputs, expected, leaves)
+
+
+def test_a_table_first_made_during_a_rollout_serves_training():
+    with torch.inference_mode():
+        assert not rope_table(7, 16, 123.0, DEVICE).is_inference()
