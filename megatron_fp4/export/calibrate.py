@@ -73,19 +73,16 @@ def calibrate(
     seen = world.gather({i: (w.largest.cpu(), w.reached.cpu()) for i, w in watchers.items()})
     scales, unreached = {}, 0
     for layer in layers:
-        largest, reached = map(
-            torch.stack, zip(*(r[layer] for r in seen if layer in r), strict=True)
-        )
-        unreached += int((~reached.any(0)).sum())
-        for projection, scale in zip(
-            ("gate_up", "down"), outer_scale(largest.amax(0)), strict=True
-        ):
+        largest, reached = zip(*(rank[layer] for rank in seen if layer in rank), strict=True)
+        unreached += int((~torch.stack(reached).any(0)).sum())
+        pair = outer_scale(torch.stack(largest).amax(0)).tolist()
+        for projection, scale in zip(("gate_up", "down"), pair, strict=True):
             if not 0 < scale < math.inf:
                 raise UserError(
-                    f"The experts' inputs in layer {layer} give the scale {float(scale)}, so the "
+                    f"The experts' inputs in layer {layer} give the scale {scale}, so the "
                     "model has diverged. Export an earlier checkpoint."
                 )
-            scales[expert_weight(layer, projection)] = float(scale)
+            scales[expert_weight(layer, projection)] = scale
     return Calibration(scales, unreached)
 
 

@@ -22,9 +22,8 @@ def describe(folder: Path, source: ModelSource, config: Config, nvfp4_layers: li
     _list_every_eos_id(folder / "generation_config.json", source.eos_ids)
 
     hf = {key: value for key, value in source.hf_config.items() if key != "quantization_config"}
-    hf |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in hf} or {
-        "dtype": "bfloat16"
-    }
+    dtype_keys = sorted(hf.keys() & {"dtype", "torch_dtype"}) or ["dtype"]
+    hf |= dict.fromkeys(dtype_keys, "bfloat16")
     if nvfp4_layers:
         fp4_activations = RECIPES[config.precision.recipe].fp4_activations
         older, newer = _modelopt_configs(_excluded(source, nvfp4_layers), fp4_activations)

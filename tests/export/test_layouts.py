@@ -14,7 +14,8 @@ def test_every_layout_writes_the_same_bytes_and_stages_stay_tied(tmp_path, monke
     models = tmp_path / "models"
     for family in ("qwen", "granite"):
         save_hf_model(models / family, family)
-    write_rows(models / "prompts.jsonl", [{"prompt": text} for text in ("aaaaa", "aaaab", "aaaac")])
+    # So few tokens that one of 4 replicas has no work, and that TP must pad them.
+    write_rows(models / "prompts.jsonl", [{"prompt": "aaaaa"}, {"prompt": "aaaab"}])
     monkeypatch.setattr(folder, "SHARD_BYTES", SMALL_SHARDS)
     export_every_kind(models, tmp_path / "one-rank")
     expected = contents(tmp_path / "one-rank")

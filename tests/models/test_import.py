@@ -123,9 +123,10 @@ def test_eos_ids_are_inherited_and_sampling_settings_are_not(qwen):
         sampler = Sampler(policy, config.rollout, find_model(config.model).eos_ids)
         return [rollout.response_ids for rollout in sampler.generate(random_requests([5], 3))]
 
-    first, second, third = sample()
-    stops = [first[1], second[3]]
+    free = sample()
+    stops = [free[0][1], free[1][3]]
     settings = {"eos_token_id": stops, "top_k": 1, "top_p": 0.1, "temperature": 0.1}
     (qwen / "generation_config.json").write_text(json.dumps(settings))
     assert find_model(tiny_config(f"model.path={qwen}").model).eos_ids == tuple(stops)
-    assert sample() == [first[:2], second[:4], third]
+    ends = [next((i + 1 for i, id_ in enumerate(ids) if id_ in stops), None) for ids in free]
+    assert sample() == [ids[:end] for ids, end in zip(free, ends, strict=True)]

@@ -22,7 +22,6 @@ def export(model, format, output, *overrides):
 
 
 def export_every_kind(models, output, *overrides):
-    """Three rows of 5 tokens leave replicas without work, and TP with padding."""
     settings = (f"data.train={models / 'prompts.jsonl'}", *overrides)
     export(models / "qwen", "hf", output / "qwen-hf", *settings)
     export(models / "qwen", "nvfp4", output / "qwen-nvfp4", *settings)

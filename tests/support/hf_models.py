@@ -11,11 +11,6 @@ from megatron_fp4.rollout import Rollout
 from tests.support.models import policy_for
 from tests.support.runs import random_requests, tiny_config
 
-# `with torch.device` notes torch's factories on first use, and misses any that the CPU host has
-# wrapped by then. `from_pretrained` would then leave RoPE's frequencies unset.
-with torch.device("meta"):
-    torch.empty(0)
-
 _SHAPE = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
