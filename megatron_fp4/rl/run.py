@@ -69,21 +69,22 @@ class Run:
         self.log.write(step, report)
         is_saved = self._is_due(step, self.config.run.save_every)
         if is_saved:
-            self._save(step)
+            self.save(step, self.prompts.position)
         # Asked after that save, so that a request that came during it costs no further step.
         self.is_stopping = step < self.config.run.steps and self.stop.is_pending()
         if self.is_stopping and not is_saved:
-            self._save(step)
+            self.save(step, self.prompts.position)
 
-    def _is_due(self, step: int, every: int) -> bool:
-        return step == self.config.run.steps or (every > 0 and step % every == 0)
-
-    def _save(self, step: int) -> None:
+    def save(self, step: int, data_position: int) -> None:
+        """Save the run as it stands after `step`. Every rank must call this."""
         (updates,) = world.maximum(adam_steps(self.learner.optimizer))
-        now = {"step": step, "adam_steps": updates, "data_position": self.prompts.position}
+        now = {"step": step, "adam_steps": updates, "data_position": data_position}
         self.saved = self.saved.model_copy(update=now)
         self.log.sync()
         say(f"Saved {self.saver.save(self.saved)}.")
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self.config.run.steps or (every > 0 and step % every == 0)
 
 
 @contextmanager
@@ -108,7 +109,7 @@ def open_run(config: Config, *, need_answers: bool = True) -> Iterator[Run]:
         if world.rank() == 0 and saved.step < config.run.steps:
             run_folder.prepare(config)
         log = stack.enter_context(RunLog(config.run.dir, saved.step))
-        world.gather(None)
+        world.gather(None)  # And no rank writes to it before it is cleared.
         saver = Saver(config, model, learner)
         # Another run prunes its checkpoints, and random weights differ between kinds of device.
         may_vanish = model.is_checkpoint or model.folder is None

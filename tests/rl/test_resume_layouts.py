@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from megatron_fp4.compat.torch_adam import adam_shards, adam_steps
+from megatron_fp4.models.checkpoint_tensors import CheckpointTensors
 from megatron_fp4.parallel import world
 from megatron_fp4.rl.grpo import GRPO, train
 from megatron_fp4.rl.run import open_run
@@ -102,6 +103,15 @@ def test_weights_and_optimizer_state_move_to_one_rank(runs, tmp_path):
     assert_same_tensors(saved_tensors(tmp_path, 3), saved)
     assert saved["output_layer.weight"].shape == (257, 64)
     assert saved["optimizer.state.exp_avg.output_layer.weight"].any()
+
+
+def test_a_ranks_experts_are_read_without_the_other_ranks_files(runs, tmp_path):
+    folder = shutil.copytree(runs / "ep4/checkpoints/step-000003", tmp_path / "copy")
+    for rank in (0, 2, 3):
+        (folder / f"tensors/__{rank}_0.distcp").unlink()
+    name, ours = "decoder.layers.0.mlp.down.weight", slice(1, 2)
+    expected = saved_tensors(runs / "ep4", 3)[name][ours]
+    assert torch.equal(CheckpointTensors(folder).read(name, ours), expected)
 
 
 if __name__ == "__main__":
