@@ -1,5 +1,6 @@
 """Runs that are really killed. This file, run as a module, imports once and forks each victim."""
 
+import gc
 import itertools
 import json
 import os
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from megatron_fp4.layers.specs import transformer_config
 from megatron_fp4.models.checkpoint import list_checkpoints, verify
+from megatron_fp4.models.source import find_model
 from megatron_fp4.rl.grpo import train
 from megatron_fp4.rl.run import open_run
 from tests.support.resuming import assert_same_run, checkpoint_names
@@ -91,9 +94,16 @@ def aftermath(run_dir, exit_code):
     }
 
 
-def run_all(root):
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen3MoeConfig  # noqa: F401
+def warm_up(config):
+    """Do the late imports that every fork would repeat, without starting a thread."""
+    from transformers import AutoTokenizer, Qwen3MoeConfig  # noqa: F401
 
+    transformer_config(find_model(config.model).architecture, config)
+    gc.freeze()
+
+
+def run_all(root):
+    warm_up(config_of(root))
     run_dir, dice = root / "killed", random.Random(0)
     plan = [(killed_at_file, f"step-00000{step}.unfinished/manifest.json") for step in (1, 2)]
     for _ in range(KILLS // 2):

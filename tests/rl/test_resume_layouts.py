@@ -1,5 +1,6 @@
 """One launch of four ranks runs this file as a module. The tests read what it left behind."""
 
+import gc
 import shutil
 import signal
 import sys
@@ -27,8 +28,8 @@ PP2 = ("parallel.pp=2", "model.tie_embeddings=true")
 BROKEN_RUNS = {
     "tp2-ep2": (*TP2_EP2, "algorithm.kl_coef=0.1", "data.eval=task:next-digit", "eval.every=2"),
     "pp2-tied": PP2,
-    "frozen-experts": (*TP2_EP2, "learner.freeze=[*.gate_up.*,*.down.*]"),
-    "frozen-stage": ("parallel.pp=2", "learner.freeze=[embedding.*,decoder.layers.0.*]"),
+    # All of the first stage, and on the second the optimizer's part for the experts.
+    "frozen": ("parallel.pp=2", "learner.freeze=[embedding.*,*.layers.0.*,*.gate_up.*,*.down.*]"),
 }
 MOVES = {
     "ep4": ("tp2-ep2", "parallel.ep=4"),
@@ -69,6 +70,7 @@ def load_and_save_again(source, run_dir, *settings):
 
 
 def run_all(root):
+    gc.freeze()  # Else each full collection walks all that was imported.
     for name, settings in BROKEN_RUNS.items():
         train(config_of(root / f"{name}-unbroken", *settings))
         stop_after_two_steps(config_of(root / name, *settings))
