@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_fp4.compat.torch_adam import adam_steps
 from megatron_fp4.config import Config
 from megatron_fp4.config_file import RUN_CONFIG
 from megatron_fp4.errors import MismatchError
@@ -51,9 +50,6 @@ def saving_on_mismatch(run: Run, step: int) -> Iterator[None]:
         yield
     except MismatchError:
         if step - 1 > run.saved.step:
-            (updates,) = world.maximum(adam_steps(run.learner.optimizer))
-            before = {"step": step - 1, "adam_steps": updates, "data_position": position}
-            run.log.sync()
-            run.saver.save(run.saved.model_copy(update=before))
+            run.save(step - 1, position)
         world.gather(None)  # torchrun ends every rank once one has exited, even one that writes.
         raise

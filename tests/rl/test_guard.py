@@ -48,7 +48,7 @@ def test_one_bit_stops_the_run_with_the_batch_and_the_weights_that_sampled_it(
 
     train(config)
     train(tiny_config(f"run.dir={tmp_path / 'unbroken'}", "run.steps=3"))
-    assert losses(tmp_path / "stopped")[:2] == losses(tmp_path / "unbroken")[:2]
+    assert losses(tmp_path / "stopped") == losses(tmp_path / "unbroken")
 
 
 def test_the_command_exits_3(tmp_path, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Check layouts against one rank's results: `torchrun -m tests.support.layouts FILE TP,EP,PP...`."""
+"""Compare layouts with one rank: `torchrun -m tests.support.layouts FILE TP,EP,PP...`."""
 
 import sys
 
