@@ -51,10 +51,18 @@ def replayed_seconds(work: Callable[[], object], repeats: int = 10) -> float:
 
 
 def copy_bandwidth() -> float:
-    """Bytes read and written in a second."""
+    """Bytes read and written in a second, by the faster of a copy and a kernel.
+
+    Not from a CUDA graph: a copy is a fifth slower there, which would lower the BF16 limit.
+    """
     source = torch.randn(1 << 29, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / replayed_seconds(lambda: target.copy_(source))
+
+    def rate(move: Callable[[], object]) -> float:
+        times = [seconds(lambda: [move() for _ in range(10)]) for _ in range(5)]
+        return 20 * source.nbytes / min(times)
+
+    return max(rate(lambda: target.copy_(source)), rate(lambda: torch.neg(source, out=target)))
 
 
 def release_memory() -> None:
