@@ -83,8 +83,16 @@ class PrecisionConfig(Section):
     """Keep the experts of the first N layers in BF16."""
     bf16_last_layers: CountOrZero = 0
     """Keep the experts of the last N layers in BF16."""
-    backward: Literal["dequantized", "original"] = "dequantized"
-    """Whether the experts' backward multiplies by `dequantized` or `original` operands."""
+    backward: Literal["dequantized", "original", "fp8"] = "dequantized"
+    """The operands of the experts' backward: `dequantized`, `original`, or the faster `fp8`."""
+
+    @model_validator(mode="after")
+    def _fp8_has_packed_weights(self) -> Self:
+        if self.backward == "fp8" and not RECIPES[self.recipe].fp4_weights:
+            raise ValueError(
+                f"precision.backward=fp8 needs 4-bit weights, which {self.recipe} does not have"
+            )
+        return self
 
     @field_validator("recipe", mode="before")
     @classmethod

@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("benchmark", choices=["experts", "rollout", "learner", "step"])
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
     parser.add_argument("--json", type=Path, help="also write the results here")
-    parser.add_argument("--recipes", nargs="+", help="what to run; default: nvfp4 and bf16")
+    parser.add_argument("--recipes", nargs="+", help="what to run, if not all")
     parser.add_argument("--sizes", nargs="+", type=int, help="rows per expert, or batch sizes")
     parser.add_argument("--tokens", type=int, default=65536, help="learner: tokens in an update")
     parser.add_argument("--profile", action="store_true", help="print the time by kernel")

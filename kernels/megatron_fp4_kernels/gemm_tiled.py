@@ -30,9 +30,10 @@ def tiled_gemm(
     """Write `x[gather] @ weights[expert].T` to `out` [rows, N]; `weights` is [experts, N, K].
 
     Without `transpose`, `weights` is [experts, K, N]. Without `tiles` all rows go through the
-    first matrix. `row_scales` is indexed as `x` is.
+    first matrix. `row_scales` is indexed as `x` is. Both operands are BF16, or both FP8.
     """
     tile = tuning(x.device).tiled
+    tile = tile._replace(depth=tile.depth * 2 // x.itemsize)
     block = [1, tile.columns, tile.depth] if transpose else [1, tile.depth, tile.columns]
     source = x if gather is not None else TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
     _tiled_gemm[(multiprocessors(x.device),)](
@@ -44,26 +45,22 @@ def tiled_gemm(
 
 
 def add_weight_gradient(
-    total: Tensor,
-    grad: Tensor,
-    x: Tensor,
-    offsets: Tensor,
-    grad_gather: Tensor | None = None,
-    x_gather: Tensor | None = None,
+    total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor, gather: Tensor, *, gather_x: bool
 ) -> None:
-    """Add each expert's `grad[grad_gather].T @ x[x_gather]` to `total` [experts, N, K] FP32."""
-    tile = tuning(x.device).weight_gradient
-    experts, columns, depth = total.shape
+    """Add each expert's `grad.T @ x` to `total` [experts, N, K] FP32.
+
+    `gather` indexes the rows of `x` if `gather_x`, and else those of `grad`.
+    """
     assert total.dtype == torch.float32
-    left = (
-        grad if grad_gather is not None else create_ragged_descriptor(grad, [tile.depth, tile.rows])
-    )
-    right = x if x_gather is not None else create_ragged_descriptor(x, [tile.depth, tile.columns])
-    grid = (triton.cdiv(depth, tile.columns), triton.cdiv(columns, tile.rows), experts)
-    _weight_gradient[grid](
-        TensorDescriptor.from_tensor(total, [1, tile.rows, tile.columns // 2]),
-        left, grad_gather, right, x_gather, offsets, columns, depth,
-        tile.rows, tile.columns, tile.depth, **tile.launch,
+    tile = tuning(x.device).weight_gradient
+    # Gathering is slower than the copy engine, so the gathered operand takes the narrow side.
+    left, right = (x, grad) if gather_x else (grad, x)
+    grid = (triton.cdiv(right.shape[1], tile.columns), triton.cdiv(left.shape[1], tile.rows))
+    half = [tile.columns // 2, tile.rows] if gather_x else [tile.rows, tile.columns // 2]
+    _weight_gradient[(*grid, len(total))](
+        TensorDescriptor.from_tensor(total, [1, *half]), left, gather,
+        create_ragged_descriptor(right, [tile.depth, tile.columns]), offsets, left.shape[1],
+        gather_x, tile.rows, tile.columns, tile.depth, **tile.launch,
     )  # fmt: skip
 
 
@@ -117,23 +114,9 @@ def _tiled_gemm(
 
 
 @triton.jit
-def _load_rows(
-    x: tl.tensor, gather: tl.tensor, first: tl.tensor, count: tl.tensor, start: tl.tensor,
-    column: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    if gather is None:
-        rows = load_ragged(x, first, count, [start, column])
-    else:
-        m, n = start + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)[None, :]
-        source = tl.load(gather + first + m, m < count, 0).to(tl.int64)
-        rows = tl.load(x + source[:, None] * WIDTH + n, (m < count)[:, None] & (n < WIDTH), 0.0)
-    return rows
-
-
-@triton.jit
 def _weight_gradient(
-    out: tl.tensor, grad: tl.tensor, grad_gather: tl.tensor, x: tl.tensor, x_gather: tl.tensor,
-    offsets: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    out: tl.tensor, left: tl.tensor, gather: tl.tensor, right: tl.tensor, offsets: tl.tensor,
+    WIDTH: tl.constexpr, TRANSPOSE: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     k, n, expert = tl.program_id(0) * BK, tl.program_id(1) * BN, tl.program_id(2)
@@ -141,12 +124,17 @@ def _weight_gradient(
     count = tl.load(offsets + expert + 1) - first
     if count == 0:
         return
-    total = tl.zeros((BN, BK), tl.float32)
+    total, column = tl.zeros((BN, BK), tl.float32), n + tl.arange(0, BN)[None, :]
     for start in range(0, count, ROWS):
-        left = _load_rows(grad, grad_gather, first, count, start, n, N, ROWS, BN)
-        right = _load_rows(x, x_gather, first, count, start, k, K, ROWS, BK)
-        total = tl.dot(left.T, right, total)
+        m = start + tl.arange(0, ROWS)
+        source = tl.load(gather + first + m, m < count, 0).to(tl.int64)[:, None]
+        rows = tl.load(left + source * WIDTH + column, (m < count)[:, None] & (column < WIDTH), 0.0)
+        total = tl.dot(rows.T, load_ragged(right, first, count, [start, k]), total)
     # One program owns each element, so the atomic add is only a store that adds.
     low, high = _halves(total)
-    out.atomic_add([expert, n, k], low[None, :, :])
-    out.atomic_add([expert, n, k + BK // 2], high[None, :, :])
+    if TRANSPOSE:
+        out.atomic_add([expert, k, n], low.T[None, :, :])
+        out.atomic_add([expert, k + BK // 2, n], high.T[None, :, :])
+    else:
+        out.atomic_add([expert, n, k], low[None, :, :])
+        out.atomic_add([expert, n, k + BK // 2], high[None, :, :])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import KernelPath, kernel_path, uses_reference
+from .fp8 import Fp8Rows
 from .gemm_native import native_gemm
 from .gemm_streamed import streamed_gemm
 from .gemm_tiled import add_weight_gradient, tiled_gemm
@@ -12,7 +13,7 @@ from .nvfp4 import Quantized
 from .quantize import unpack
 from .shift_mask import ShiftMaskWeights
 from .tiles import TILED_ROWS, tuning
-from .weights import CachedWeights, PackedWeights, RowMajorWeights
+from .weights import FP8_DIVISOR, CachedWeights, PackedWeights, RowMajorWeights
 
 Rows = Tensor | Quantized
 Weights = Tensor | PackedWeights
@@ -63,38 +64,47 @@ def grouped_gemm(x: Rows, weights: Weights, groups: Groups, *, gather: bool = Fa
 
 
 def input_gradient(
-    grad: Tensor, weights: Weights, groups: Groups, *, gather: bool = False
+    grad: Tensor | Fp8Rows, weights: Weights, groups: Groups, *, gather: bool = False
 ) -> Tensor:
-    """Each row of `grad` [rows or tokens, N] BF16 times its expert's matrix: [rows, K] BF16."""
+    """Each row of `grad` [rows or tokens, N] times its expert's matrix: [rows, K] BF16.
+
+    Rows in FP8 need packed weights, which are then rounded to FP8 too.
+    """
     index = groups.tokens if gather else None
-    out = grad.new_empty(groups.rows, weights.shape[2])
+    out = groups.offsets.new_empty(groups.rows, weights.shape[2], dtype=torch.bfloat16)
     if groups.rows == 0:
         return out
-    matrices, expert_scales = _operand(weights)
-    if uses_reference(grad):
-        _reference(grad, None, matrices.mT, expert_scales, groups, index, out)
+    if isinstance(grad, Fp8Rows):
+        assert isinstance(weights, PackedWeights)
+        values, row_scales = grad
+        # FP8 tensor cores read only operands that are contiguous along the sum.
+        matrices, expert_scales = weights.transposed_fp8(), weights.outer * FP8_DIVISOR
+        if uses_reference(out):
+            _reference(values.float(), row_scales, matrices, expert_scales, groups, index, out)
+        else:
+            tiled_gemm(values, matrices, out, groups.tiles, index, row_scales, expert_scales)
+        return out
+    matrices, scales = _operand(weights)
+    if uses_reference(out):
+        _reference(grad, None, matrices.mT, scales, groups, index, out)
     else:
-        tiled_gemm(grad, matrices, out, groups.tiles, index, None, expert_scales, transpose=False)
+        tiled_gemm(grad, matrices, out, groups.tiles, index, None, scales, transpose=False)
     return out
 
 
 def weight_gradient(
-    total: Tensor,
-    grad: Tensor,
-    x: Tensor,
-    groups: Groups,
-    *,
-    gather_grad: bool = False,
-    gather_x: bool = False,
+    total: Tensor, grad: Tensor, x: Tensor, groups: Groups, *, gather_x: bool
 ) -> None:
-    """Add each expert's `grad.T @ x` to `total` [experts, N, K] FP32. Spare rows are not read."""
+    """Add each expert's `grad.T @ x` to `total` [experts, N, K] FP32. Spare rows are not read.
+
+    One operand has a row for each token: `x` if `gather_x`, and else `grad`.
+    """
     if groups.rows == 0:
         return
-    grad_index = groups.tokens if gather_grad else None
-    x_index = groups.tokens if gather_x else None
     if not uses_reference(grad):
-        add_weight_gradient(total, grad, x, groups.offsets, grad_index, x_index)
+        add_weight_gradient(total, grad, x, groups.offsets, groups.tokens, gather_x=gather_x)
         return
+    grad_index, x_index = (None, groups.tokens) if gather_x else (groups.tokens, None)
     for expert, rows in groups.spans():
         total[expert] += _take(grad, grad_index, rows).T @ _take(x, x_index, rows)
 

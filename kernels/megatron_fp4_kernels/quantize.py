@@ -76,6 +76,20 @@ def block_columns(BLOCKS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _divide_blocks(x: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    """The correctly rounded `x / divisors[:, None]`, with one real division for each block.
+
+    A product with the rounded reciprocal, corrected once by its exact remainder, is that quotient.
+    Tiny operands are first scaled up, so that neither reciprocal nor remainder leaves the range.
+    """
+    lift = tl.where(divisors < 2.0**-64, 2.0**64, 1.0)
+    divisors *= lift
+    x, inverse = x * lift[:, None], tl.div_rn(1.0, divisors)[:, None]
+    guess = x * inverse
+    return tl.fma(tl.fma(guess, -divisors[:, None], x), inverse, guess)
+
+
+@triton.jit
 def store_quantized(
     x: tl.tensor, row: tl.tensor, given_outer: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, unpacked: tl.tensor,
@@ -91,7 +105,7 @@ def store_quantized(
         outer = tl.load(given_outer + row)
     scale = tl.div_rn(block_bits.to(tl.float32, bitcast=True), 6.0 * outer)
     scale = tl.clamp(tl.where(scale == 0, 1.0, scale), 0.001953125, 448.0).to(tl.float8e4nv)
-    scaled = tl.div_rn(x, (scale.to(tl.float32) * outer)[:, None])
+    scaled = _divide_blocks(x, scale.to(tl.float32) * outer)
 
     if NATIVE:
         even, odd = tl.split(tl.reshape(tl.where(scaled == 0, 0.0, scaled), (BLOCKS, 8, 2)))

@@ -6,6 +6,7 @@ card, driver or compiler could break it without a sound.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from torch import Tensor
 from .attention import PagedCache, Sequences, append_to_cache, packed_attention, paged_attention
 from .backend import KernelPath, using_path
 from .combine import combine
-from .grouped_gemm import empty_weights, grouped_gemm
+from .grouped_gemm import Weights, empty_weights, grouped_gemm
 from .grouping import group_by_expert
 from .linear import linear
 from .logprobs import CHUNK, token_logprobs
+from .nvfp4 import BLOCK
 from .quantize import dequantize, quantize
 from .residual import add_residual
 from .rms_norm import rms_norm
@@ -72,6 +74,21 @@ def _check(operator: Operator, rows: int) -> str | None:
     return None
 
 
+def order_sensitive(x: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """GEMM operands, [rows, K] and [..., N, K], whose product shows the order of its sums.
+
+    Rounding to BF16 hides most changes of order, and sums of NVFP4 products are often exact. So
+    the blocks get unlike sizes, and every other output cancels, which leaves only its rounding.
+    """
+    half = x.shape[1] // (2 * BLOCK) * BLOCK
+    block = torch.arange(x.shape[1], device=x.device) // BLOCK
+    x, matrices = ((part * 0.5 ** (block * 5 % 12)).to(part.dtype) for part in (x, matrices))
+    x[:, half : 2 * half] = x[:, :half]
+    matrices[..., ::2, half : 2 * half] = -matrices[..., ::2, :half]
+    matrices[..., ::2, 2 * half :] = 0
+    return x, matrices
+
+
 def _operators(
     shape: OperatorShape, device: torch.device, rows: int
 ) -> Iterator[tuple[str, Operator]]:
@@ -81,7 +98,7 @@ def _operators(
         return torch.randn(size, generator=generator, device=device).bfloat16()
 
     x, gain, dense = randn(rows, shape.hidden), randn(shape.hidden), randn(4 * rows, shape.hidden)
-    matrices = randn(_EXPERTS, 2 * shape.expert_width, shape.hidden)
+    tokens, matrices = order_sensitive(x, randn(_EXPERTS, 2 * shape.expert_width, shape.hidden))
     gate_up, logits = randn(rows, 2 * shape.expert_width), randn(rows, 2 * CHUNK).float()
     qkv = randn(rows, shape.kv_heads, shape.queries + 2, shape.head_dim)
     head_gain, table = randn(shape.head_dim), rope_table(rows, shape.head_dim, 1e4, device)
@@ -89,11 +106,16 @@ def _operators(
     ids = (index[:, None] % _EXPERTS).int()
     slots = torch.stack((index, index // 2), 1).int()
 
-    def experts(count: int) -> Tensor:
-        weights = empty_weights((_EXPERTS, 2 * shape.expert_width, shape.hidden), device, True)
-        weights.quantize_from(matrices)
+    def experts(fp4_weights: bool, fp4_rows: bool, count: int) -> Tensor:
+        weights: Weights = matrices
+        if fp4_weights:
+            weights = empty_weights(
+                (_EXPERTS, 2 * shape.expert_width, shape.hidden), device, fp4_rows
+            )
+            weights.quantize_from(matrices)
+        inputs = quantize(tokens[:count]) if fp4_rows else tokens[:count]
         groups = group_by_expert(ids[:count], _EXPERTS)
-        return grouped_gemm(quantize(x[:count]), weights, groups, gather=True)[groups.positions]
+        return grouped_gemm(inputs, weights, groups, gather=True)[groups.positions]
 
     def attention(count: int) -> Tensor:
         if count == rows:
@@ -107,7 +129,9 @@ def _operators(
     yield "attention", attention
     yield "routing", lambda n: route(logits[:n], 2, True)[0]
     yield "quantiser", lambda n: dequantize(quantize(x[:n]))
-    yield "expert GEMM", experts
+    yield "W4A4 expert GEMM", partial(experts, True, True)
+    yield "W4A16 expert GEMM", partial(experts, True, False)
+    yield "BF16 expert GEMM", partial(experts, False, False)
     yield "SwiGLU", lambda n: dequantize(swiglu_quantized(gate_up[:n]))
     yield "combine", lambda n: combine(x, slots[:n], logits[:n, :2].contiguous())
     yield "log-probs", lambda n: token_logprobs(logits[:n], index[:n] % CHUNK, 0.7, CHUNK + 9)

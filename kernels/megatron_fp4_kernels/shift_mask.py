@@ -17,9 +17,10 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from .nvfp4 import pack_nibbles
-from .weights import PackedWeights
+from .weights import FP8_DIVISOR, PackedWeights
 
 TILE_ROWS, TILE_COLUMNS = 64, 128
 _SCALE_BIAS = 2.0**118
@@ -38,7 +39,15 @@ class ShiftMaskWeights(PackedWeights):
 
     def unpack(self) -> Tensor:
         out = torch.empty(self.shape, dtype=torch.bfloat16, device=self.words.device)
-        _unpack_weights[self.tiles[::-1]](self.words, self.scales, out, *self.shape[1:])
+        _unpack_weights[self.tiles[::-1]](self.words, self.scales, out, *self.shape[1:], 1, False)
+        return out
+
+    def transposed_fp8(self) -> Tensor:
+        experts, rows, columns = self.shape
+        out = self.words.new_empty(experts, columns, rows, dtype=torch.float8_e4m3fn)
+        _unpack_weights[self.tiles[::-1]](
+            self.words, self.scales, out, rows, columns, FP8_DIVISOR, True
+        )
         return out
 
     def _store_blocks(self, codes: Tensor, scales: Tensor) -> None:
@@ -93,19 +102,28 @@ def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.ten
     )  # fmt: skip
     quarters = tl.join(tl.join(first, second), tl.join(third, fourth))
     codes = tl.reshape(tl.permute(quarters, (0, 3, 2, 1)), (ROWS, 8, 16))
-    return tl.reshape(codes * scale[:, :, None], (ROWS, 128))
+    values = tl.reshape(codes * scale[:, :, None], (ROWS, 128))
+    if not cuda_capability_geq(9) or cuda_capability_geq(12):
+        # For `mma.sync`, Triton reorders K across groups of 16 if it can trace an operand to a
+        # narrow load. That would change the bits, so the trace ends here.
+        values = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, False, 2
+        )
+    return values
 
 
 @triton.jit
 def _unpack_weights(
-    words: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr
-) -> None:
+    words: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    DIVISOR: tl.constexpr, TRANSPOSE: tl.constexpr,
+) -> None:  # fmt: skip
     expert = tl.program_id(2)
     n = tl.program_id(1) * 64 + tl.arange(0, 64)
     k = tl.program_id(0) * 128 + tl.arange(0, 128)
     values = load_weights(words, scales, tile_rows(expert, n, N, K) + tl.program_id(0) * 64)
-    target = out + (expert.to(tl.int64) * N + n[:, None]) * K + k[None, :]
-    tl.store(target, values * 256.0, (n < N)[:, None] & (k < K)[None, :])
+    at = k[None, :] * N + n[:, None] if TRANSPOSE else n[:, None] * K + k[None, :]
+    values = (values.to(tl.float32) * (256.0 / DIVISOR)).to(out.dtype.element_ty)
+    tl.store(out + expert.to(tl.int64) * (N * K) + at, values, (n < N)[:, None] & (k < K)[None, :])
 
 
 @triton.jit

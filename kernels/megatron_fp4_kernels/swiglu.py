@@ -1,5 +1,7 @@
 """SwiGLU between the experts' GEMMs: FP32 inside, rounded once to BF16, then maybe quantised."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -7,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import uses_reference
+from .fp8 import Fp8Rows, empty_fp8, store_row_scale, to_fp8
 from .grouping import Groups
 from .nvfp4 import Quantized, quantize_reference
 from .quantize import (
@@ -47,14 +50,29 @@ def swiglu_quantized(gate_up: Tensor) -> Quantized:
     return out
 
 
+class SwigluGradients(NamedTuple):
+    """The gradients of `gate_up` and `weights`, and the weighted `hidden` [rows, I] BF16."""
+
+    gate_up: Tensor
+    weights: Tensor
+    weighted_hidden: Tensor
+    gate_up_fp8: Fp8Rows | None
+
+
 def swiglu_backward(
-    grad: Tensor, gate_up: Tensor, quantized: Quantized | None, weights: Tensor, groups: Groups
-) -> tuple[Tensor, Tensor, Tensor]:
+    grad: Tensor,
+    gate_up: Tensor,
+    quantized: Quantized | None,
+    weights: Tensor,
+    groups: Groups,
+    *,
+    fp8: bool = False,
+) -> SwigluGradients:
     """The backward of `weights[slot] * hidden`, where `hidden` is `quantized` or the SwiGLU itself.
 
     The routing weights [tokens, top_k] FP32 scale an expert's output, but commute with its last
     GEMM. Taking their gradient here means that the outputs, which are wider, need not be saved.
-    Returns the gradients of `gate_up` and `weights`, and the weighted `hidden` [rows, I] BF16.
+    With `fp8`, the gradient of `gate_up` is also given in FP8.
     """
     weights_grad = torch.zeros_like(weights)
     if uses_reference(grad):
@@ -68,15 +86,17 @@ def swiglu_backward(
         ).double()
         real = slice(int(groups.offsets[-1]))
         weights_grad.view(-1)[groups.slots[real]] = (grad * hidden).sum(1).float()[real]
-        return gate_up_grad.bfloat16(), weights_grad, (hidden * row_weights).bfloat16()
+        weighted, narrow = (hidden * row_weights).bfloat16(), to_fp8(gate_up_grad) if fp8 else None
+        return SwigluGradients(gate_up_grad.bfloat16(), weights_grad, weighted, narrow)
     gate_up_grad, weighted, width = torch.empty_like(gate_up), torch.empty_like(grad), grad.shape[1]
     packed = (quantized.codes, quantized.scales, quantized.outer) if quantized else (None,) * 3
+    narrow = empty_fp8(gate_up) if fp8 else None
     _swiglu_backward[(len(grad),)](
         grad, gate_up, *packed, weights, groups.slots, groups.offsets, gate_up_grad, weights_grad,
-        weighted, len(groups.offsets) - 1, width, padded_blocks(width),
+        weighted, *(narrow or (None, None)), len(groups.offsets) - 1, width, padded_blocks(width),
         num_warps=2 * row_warps(width),
     )  # fmt: skip
-    return gate_up_grad, weights_grad, weighted
+    return SwigluGradients(gate_up_grad, weights_grad, weighted, narrow)
 
 
 def _reference(gate_up: Tensor) -> Tensor:
@@ -113,6 +133,7 @@ def _swiglu_backward(
     grad: tl.tensor, gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, outers: tl.tensor,
     weights: tl.tensor, slots: tl.tensor, offsets: tl.tensor,
     gate_up_grad: tl.tensor, weights_grad: tl.tensor, weighted: tl.tensor,
+    fp8_values: tl.tensor, fp8_scales: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), block_columns(BLOCKS)
@@ -127,7 +148,13 @@ def _swiglu_backward(
     else:
         hidden = load_unpacked(codes, scales, row, WIDTH, BLOCKS) * tl.load(outers + row)
     tl.store(weighted + row * WIDTH + columns, hidden * weight, inside)
-    scaled, target = incoming * weight * sigmoid, gate_up_grad + row * (2 * WIDTH) + columns
-    tl.store(target, scaled * up * (1 + gate * (1 - sigmoid)), inside)
-    tl.store(target + WIDTH, scaled * gate, inside)
+    scaled, at = incoming * weight * sigmoid, row * (2 * WIDTH) + columns
+    gate_grad, up_grad = scaled * up * (1 + gate * (1 - sigmoid)), scaled * gate
+    tl.store(gate_up_grad + at, gate_grad, inside)
+    tl.store(gate_up_grad + at + WIDTH, up_grad, inside)
+    if fp8_values is not None:
+        amax = tl.max(tl.maximum(tl.abs(gate_grad), tl.abs(up_grad)))
+        factor = store_row_scale(fp8_scales + row, amax)
+        tl.store(fp8_values + at, (gate_grad * factor).to(tl.float8e4nv), inside)
+        tl.store(fp8_values + at + WIDTH, (up_grad * factor).to(tl.float8e4nv), inside)
     tl.store(weights_grad + slot, tl.sum(incoming * hidden), row < tl.load(offsets + EXPERTS))

@@ -11,7 +11,7 @@ import triton
 KEY_BLOCK = 64
 # Grouped GEMMs stream the weights past up to 64 rows. From this many on they tile both operands.
 TILED_ROWS = 128
-STREAMED_ROWS = (8, 16, 32, 64)
+STREAMED_ROWS = (16, 32, 64)
 
 
 class Tile(NamedTuple):
@@ -49,32 +49,32 @@ class Tuning:
 
 
 _ANY = 1 << 62
-_NATIVE = {rows: Tile(max(rows, 16), 128, 128, 4, 3) for rows in (*STREAMED_ROWS, TILED_ROWS)}
+_NATIVE = {rows: Tile(rows, 128, 128, 4, 3) for rows in (*STREAMED_ROWS, TILED_ROWS)}
 
 # For cards with 227 KiB of shared memory.
 ROOMY = Tuning(
     streamed_fp4={
-        8: Tile(8, 64, 128, 4, 4),
-        16: Tile(16, 64, 128, 4, 4),
-        32: Tile(32, 128, 128, 4, 3),
-        64: Tile(64, 128, 128, 4, 3),
+        16: Tile(16, 128, 128, 4, 3),
+        32: Tile(32, 128, 128, 4, 4),
+        64: Tile(64, 128, 128, 8, 3),
     },
     streamed_bf16={rows: Tile(rows, 64, 128, 4, 4) for rows in STREAMED_ROWS},
     native_fp4=_NATIVE,
     dense=[
         (1024, 256, Tile(16, 16, 256, 1, 4)),
         (_ANY, 256, Tile(64, 32, 128, 4, 4)),
-        (16, _ANY, Tile(16, 32, 256, 2, 4)),
-        (64, 2048, Tile(16, 64, 256, 4, 4)),
+        (8, _ANY, Tile(8, 16, 512, 1, 4)),
+        (64, 2048, Tile(32, 64, 256, 4, 4)),
         (64, _ANY, Tile(64, 64, 128, 4, 4)),
-        (512, 8192, Tile(64, 64, 128, 4, 4)),
+        (512, 2048, Tile(64, 64, 64, 4, 6)),
+        (512, 8192, Tile(128, 128, 64, 8, 6)),
     ],
     tiled=Tile(TILED_ROWS, 256, 64, 8, 3),
     weight_gradient=Tile(128, 256, 64, 8, 5),
-    prefill=Tile(128, KEY_BLOCK, 0, 8, 3),
+    prefill=Tile(64, KEY_BLOCK, 0, 4, 3),
     decode=Tile(64, KEY_BLOCK, 0, 4, 5),
-    query_gradient=Tile(128, 64, 0, 8, 3),
-    key_gradient=Tile(128, 64, 0, 8, 3),
+    query_gradient=Tile(128, 64, 0, 8, 4),
+    key_gradient=Tile(64, 32, 0, 4, 3),
 )
 
 # For cards with 99 KiB. These fit, and have not been tuned.

@@ -8,6 +8,9 @@ from torch import Tensor
 from .nvfp4 import BLOCK, Quantized, check_width, outer_scale
 from .quantize import quantize, unpack
 
+# Brings the largest unpacked value, 6 × 448, into E4M3's range.
+FP8_DIVISOR = 8
+
 
 class PackedWeights(ABC):
     """A stack of [N, K] matrices with one outer scale each, in `outer` [experts] FP32.
@@ -34,6 +37,11 @@ class PackedWeights(ABC):
     def load(self) -> Quantized:
         """What `store` was given."""
         return Quantized(*self._load_blocks(), self.outer.repeat_interleave(self.shape[1]))
+
+    def transposed_fp8(self) -> Tensor:
+        """The unpacked values over FP8_DIVISOR, rounded: [experts, K, N] float8_e4m3fn."""
+        values = self.unpack().mT / FP8_DIVISOR
+        return values.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
 
     @abstractmethod
     def unpack(self) -> Tensor:

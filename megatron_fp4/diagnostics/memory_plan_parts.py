@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from megatron_fp4.config import Config, Recipe
 from megatron_fp4.layers.architecture import Architecture
 
-BF16, FP32, NVFP4 = 2, 4, 4.5 / 8
+FP8, BF16, FP32, NVFP4 = 1, 2, 4, 4.5 / 8
 # Copies of constants whose own modules import torch. A test holds them equal.
 VOCABULARY_CHUNK, LOGITS_AT_ONCE = 256, 1 << 27
 
@@ -98,8 +98,11 @@ class Forward:
         arrived = BF16 * self._arrived * model.hidden_size
         copies = 2 if is_remote else self._saves_packed_inputs(recipe)  # Of input and gradient.
         rows = BF16 * self._rows * (4 * model.expert_width + model.hidden_size)
-        unpacks = recipe.fp4_weights and self.rank.config.precision.backward == "dequantized"
-        unpacked = BF16 * 2 * self.rank.down_elements * unpacks
+        backward = self.rank.config.precision.backward if recipe.fp4_weights else "original"
+        operand = {"dequantized": BF16, "fp8": FP8, "original": 0}[backward]
+        unpacked = operand * 2 * self.rank.down_elements
+        if backward == "fp8":
+            rows += FP8 * self._rows * 2 * model.expert_width
         return self.hidden + copies * arrived + rows + max(unpacked, arrived)
 
     def head_scratch(self) -> float:
@@ -131,4 +134,4 @@ class Forward:
         return self._own_tokens * ep * (1 - elsewhere / math.comb(model.experts, model.top_k))
 
     def _saves_packed_inputs(self, recipe: Recipe) -> bool:
-        return recipe.fp4_activations and self.rank.config.precision.backward == "dequantized"
+        return recipe.fp4_activations and self.rank.config.precision.backward != "original"

@@ -40,10 +40,11 @@ def head_logprobs(
 
 
 def _blocks(rows: int, weight: Tensor) -> list[slice]:
+    """The short block comes first, since the last one's logits are kept for the backward."""
     most = max(LOGITS_AT_ONCE[weight.device.type] // len(weight), 1)
     if most > 128:
         most -= most % 128  # Whole GEMM tiles.
-    return [slice(first, first + most) for first in range(0, rows, most)]
+    return [slice(max(end - most, 0), end) for end in range(rows, 0, -most)][::-1]
 
 
 class _HeadLogProbs(torch.autograd.Function):
@@ -69,6 +70,7 @@ class _HeadLogProbs(torch.autograd.Function):
         result = fold_chunks(whole, chosen[:, 0], scale, vocab_size)
 
         ctx.weight, ctx.scale, ctx.real_columns = weight, scale, real_columns
+        ctx.kept = [logits]
         ctx.save_for_backward(hidden, targets - group.rank() * width, result.log_total)
         ctx.mark_non_differentiable(result.entropy)
         return result.chosen, result.entropy
@@ -79,8 +81,11 @@ class _HeadLogProbs(torch.autograd.Function):
         grad, hidden_grad = grad.contiguous(), torch.empty_like(hidden)
 
         def sweep(total: Tensor | None) -> None:
-            for block in _blocks(len(hidden), weight):
-                logits = linear_forward(hidden[block], weight, torch.float32)
+            for block in reversed(_blocks(len(hidden), weight)):
+                if ctx.kept:
+                    logits = ctx.kept.pop()
+                else:
+                    logits = linear_forward(hidden[block], weight, torch.float32)
                 terms = (columns[block], log_total[block], grad[block])
                 logits_grad = logit_gradient(logits, *terms, ctx.scale, ctx.real_columns)
                 hidden_grad[block] = linear_input_gradient(logits_grad, weight)

@@ -14,6 +14,7 @@ from megatron_fp4.layers.operators import Operators
 from megatron_fp4.layers.weight import Replicated
 from megatron_fp4.parallel.experts import ExpertNetwork
 from megatron_fp4_kernels.combine import combine
+from megatron_fp4_kernels.fp8 import to_fp8
 from megatron_fp4_kernels.gradients import accumulate
 from megatron_fp4_kernels.grouped_gemm import input_gradient, weight_gradient
 from megatron_fp4_kernels.nvfp4 import Quantized
@@ -37,7 +38,7 @@ class MoE(MegatronModule):
     ) -> None:
         super().__init__(config)
         self.architecture, self.operators, self.network = architecture, operators, network
-        self.tp_group, self.backward_on_original = pg_collection.tp, backward == "original"
+        self.tp_group, self.backward = pg_collection.tp, backward
         hidden, width = architecture.hidden_size, architecture.expert_width
         self.local_experts = architecture.experts // pg_collection.ep.size()
         self.router = Replicated(architecture.experts, hidden)
@@ -69,13 +70,13 @@ class _Experts(Function):
         rows = ops.down(hidden, moe.down.operand, exchange.groups)
 
         ctx.moe, ctx.exchange = moe, exchange
-        if isinstance(arrived, Quantized) and isinstance(hidden, Quantized):
-            packed = [
-                t for rows in (arrived, hidden) for t in (rows.codes, rows.scales, rows.outer)
-            ]
-            ctx.save_for_backward(weights, gate_up, *([x] if moe.backward_on_original else packed))
-        else:
-            ctx.save_for_backward(weights, gate_up, x)
+        packed = [
+            part
+            for operand in (arrived, hidden)
+            if isinstance(operand, Quantized) and moe.backward != "original"
+            for part in (operand.codes, operand.scales, operand.outer)
+        ]
+        ctx.save_for_backward(weights, gate_up, *(packed or [x]))
         return ops.combine(*exchange.collect(rows), weights)
 
     @staticmethod
@@ -89,21 +90,24 @@ class _Experts(Function):
             grad, weights = exchange.spread(grad.contiguous(), weights)
             x, hidden = dequantize(Quantized(*saved[:3])), Quantized(*saved[3:])
         first, second = (
-            projection.weight if moe.backward_on_original else projection.operand
+            projection.weight if moe.backward == "original" else projection.operand
             for projection in (moe.gate_up, moe.down)
         )
+        fp8 = moe.backward == "fp8" and moe.down.packed is not None
 
-        hidden_grad = input_gradient(grad, second, groups, gather=True)
-        gate_up_grad, weights_grad, weighted = swiglu_backward(
-            hidden_grad, gate_up, hidden, weights, groups
+        hidden_grad = input_gradient(to_fp8(grad) if fp8 else grad, second, groups, gather=True)
+        inner = swiglu_backward(hidden_grad, gate_up, hidden, weights, groups, fp8=fp8)
+        x_grad = combine(
+            input_gradient(inner.gate_up_fp8 or inner.gate_up, first, groups), groups.positions
         )
-        x_grad = combine(input_gradient(gate_up_grad, first, groups), groups.positions)
         first_grad = accumulate(
             moe.gate_up.weight,
-            lambda total: weight_gradient(total, gate_up_grad, x, groups, gather_x=True),
+            lambda total: weight_gradient(total, inner.gate_up, x, groups, gather_x=True),
         )
         second_grad = accumulate(
             moe.down.weight,
-            lambda total: weight_gradient(total, grad, weighted, groups, gather_grad=True),
+            lambda total: weight_gradient(
+                total, grad, inner.weighted_hidden, groups, gather_x=False
+            ),
         )
-        return *exchange.add_back(x_grad, weights_grad), first_grad, second_grad, None, None
+        return *exchange.add_back(x_grad, inner.weights), first_grad, second_grad, None, None

@@ -21,6 +21,9 @@ def test_every_kernel_compiles_and_fits_and_the_gemm_uses_tensor_cores(architect
     kernels = [json.loads(line) for line in output.stdout.splitlines()]
     assert [kernel for kernel in kernels if kernel["shared"] > limit] == []
 
+    # A thread that holds more than two neighbours along K sums them in another order.
+    assert {width for kernel in kernels for width in kernel["k_widths"]} == {"2"}
+
     def instructions(name):
         found = [" ".join(kernel["instructions"]) for kernel in kernels if name in kernel["name"]]
         assert found

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from megatron_fp4_kernels.fp8 import to_fp8
 from megatron_fp4_kernels.grouped_gemm import (
     empty_weights,
     grouped_gemm,
@@ -11,6 +12,7 @@ from megatron_fp4_kernels.grouped_gemm import (
 )
 from megatron_fp4_kernels.grouping import group_by_expert, group_by_expert_reference
 from megatron_fp4_kernels.nvfp4 import outer_scale, quantize_reference, unpack_reference
+from megatron_fp4_kernels.selfcheck import order_sensitive
 from tests.support.numbers import BF16_ROUNDING, DEVICE, GPU, randn, relative_error
 
 COUNTS = [1, 15, 0, 17, 129, 0]
@@ -70,11 +72,12 @@ def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
     fp4_path, columns, depth, recipe, gather
 ):
     ids, real = ragged_ids(), sum(COUNTS)
-    x = randn(len(ids) if gather else ids.numel(), depth) * randn(1, depth).exp()
+    x = randn(len(ids) if gather else ids.numel(), depth)
+    x, matrices = order_sensitive(x, randn(len(COUNTS), columns, depth))
     x[real:] = torch.nan
-    x, weights, wide_x, wide_weights = operands(recipe, x, randn(len(COUNTS), columns, depth))
+    x, weights, wide_x, wide_weights = operands(recipe, x, matrices)
     outputs = []
-    for mean_rows in (1, 8, 16, 32, 200) if GPU else (8, 32, 200):
+    for mean_rows in (8, 16, 32, 200) if GPU else (8, 32, 200):
         groups = groups_with_tiles_of(ids, mean_rows)
         outputs.append(grouped_gemm(x, weights, groups, gather=gather)[:real])
     expected = per_expert(wide_x[groups.tokens] if gather else wide_x, wide_weights.mT)
@@ -82,25 +85,53 @@ def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
 
+@pytest.mark.parametrize("recipe", ["w4a4", "w4a16", "bf16"])
+def test_the_order_sensitive_operands_show_a_change_of_order(recipe):
+    x, matrices = order_sensitive(randn(8, 512), randn(1, 32, 512))
+    *_, wide_x, wide_weights = operands(recipe, x, matrices)
+    products = wide_x[:, None] * wide_weights[0]
+
+    def summed_in_groups_of(size):
+        total = torch.zeros(8, 32, device=DEVICE)
+        for group in products.split(size, -1):
+            total += group.sum(-1)
+        return total.bfloat16()
+
+    assert (summed_in_groups_of(16) != summed_in_groups_of(32)).float().mean() > 0.2
+
+
 @pytest.mark.parametrize("gather", [False, True])
-@pytest.mark.parametrize("recipe", ["w4a4", "bf16"])
+@pytest.mark.parametrize("recipe", ["w4a4", "bf16", "fp8"])
 @pytest.mark.parametrize(("columns", "depth"), SHAPES)
-def test_gradients_agree_with_float64_and_ignore_spare_rows(path, columns, depth, recipe, gather):
+def test_the_input_gradient_agrees_with_float64(path, columns, depth, recipe, gather):
     ids, real = ragged_ids(), sum(COUNTS)
     groups = groups_with_tiles_of(ids, 200 if gather else 32)
-    grad, x = randn(len(ids) if gather else groups.rows, columns), randn(groups.rows, depth)
-    _, weights, _, wide_weights = operands(recipe, x, randn(len(COUNTS), columns, depth))
-    grad[real:], x[real:] = torch.nan, torch.nan
-    wide_grad = (grad[groups.tokens] if gather else grad).double()[:real]
+    grad = randn(len(ids) if gather else groups.rows, columns)
+    grad *= (randn(len(grad), 1) * 3 - 20).exp()
+    _, weights, _, wide_weights = operands(recipe, grad, randn(len(COUNTS), columns, depth))
+    grad[real:] = torch.nan
+    expected = per_expert((grad[groups.tokens] if gather else grad).double(), wide_weights)
+    actual = input_gradient(
+        to_fp8(grad) if recipe == "fp8" else grad, weights, groups, gather=gather
+    )
+    errors = (actual[:real] - expected).norm(dim=1) / expected.norm(dim=1)
+    # Three mantissa bits round by 2.6% on average, and both operands are rounded.
+    assert errors.max() < (0.06 if recipe == "fp8" else BF16_ROUNDING)
+    assert errors.mean() < (0.04 if recipe == "fp8" else BF16_ROUNDING / 2)
 
-    x_grad = input_gradient(grad, weights, groups, gather=gather)[:real]
-    assert relative_error(x_grad, per_expert(wide_grad, wide_weights)) < BF16_ROUNDING / 2
 
-    total = torch.ones(len(COUNTS), columns, depth, device=DEVICE)
-    weight_gradient(total, grad, x, groups, gather_grad=gather)
-    parts = zip(wide_grad.split(COUNTS), x[:real].double().split(COUNTS), strict=True)
-    expected = torch.stack([g.T @ rows for g, rows in parts])
-    assert relative_error(total, expected + 1) < 1e-5
-    swapped = torch.zeros(len(COUNTS), depth, columns, device=DEVICE)
-    weight_gradient(swapped, x, grad, groups, gather_x=gather)
-    assert relative_error(swapped, expected.mT) < 1e-5
+@pytest.mark.parametrize("gather_x", [False, True])
+@pytest.mark.parametrize(("columns", "depth"), SHAPES)
+def test_the_weight_gradient_agrees_with_float64_and_ignores_spare_rows(
+    path, columns, depth, gather_x
+):
+    ids, real = ragged_ids(), sum(COUNTS)
+    groups = groups_with_tiles_of(ids, 200)
+    by_token, by_row = randn(len(ids), depth), randn(groups.rows, columns)
+    by_row[real:] = torch.nan
+    wide = (part[:real].double().split(COUNTS) for part in (by_row, by_token[groups.tokens]))
+    expected = torch.stack([left.T @ right for left, right in zip(*wide, strict=True)])
+    grad, x = (by_row, by_token) if gather_x else (by_token, by_row)
+    total = torch.ones(len(COUNTS), grad.shape[1], x.shape[1], device=DEVICE)
+    weight_gradient(total, grad, x, groups, gather_x=gather_x)
+    assert relative_error(total, (expected if gather_x else expected.mT) + 1) < 1e-5

@@ -37,7 +37,10 @@ def test_the_backward_agrees_with_float64_and_ignores_spare_rows(path, quantized
     expected = hidden * leaves[1].flatten()[groups.slots[:4], None]
     wanted = torch.autograd.grad(expected, leaves, grad[:4].double())
 
-    gate_up_grad, weights_grad, weighted = swiglu_backward(grad, gate_up, rows, weights, groups)
-    assert relative_error(weighted[:4], expected) < BF16_ROUNDING
-    assert relative_error(gate_up_grad[:4], wanted[0]) < BF16_ROUNDING
-    assert relative_error(weights_grad, wanted[1]) < BF16_ROUNDING
+    found = swiglu_backward(grad, gate_up, rows, weights, groups, fp8=quantized)
+    assert relative_error(found.weighted_hidden[:4], expected) < BF16_ROUNDING
+    assert relative_error(found.gate_up[:4], wanted[0]) < BF16_ROUNDING
+    assert relative_error(found.weights, wanted[1]) < BF16_ROUNDING
+    if quantized:
+        values, scales = found.gate_up_fp8
+        assert relative_error(values[:4].float() * scales[:4, None], wanted[0]) < 2**-5

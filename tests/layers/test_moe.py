@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from megatron_fp4.errors import UserError
 from megatron_fp4_kernels.nvfp4 import quantize_reference, unpack_reference
 from tests.support.models import policy_for
 from tests.support.numbers import DEVICE, assert_gradients_match, randn, relative_error, wide
@@ -69,6 +70,25 @@ def test_the_backward_on_original_operands_is_nearer_to_bf16s_gradient():
         wanted = torch.autograd.grad(dense_moe(*leaves, lambda x: x), leaves, grad.double())
         errors.append([relative_error(*pair) for pair in zip(actual, wanted, strict=True)])
     assert all(original < dequantized < 0.4 for original, dequantized in zip(*errors, strict=True))
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-w4a16"])
+def test_the_fp8_backward_changes_no_output_and_rounds_gradients_by_a_few_percent(recipe):
+    found = []
+    for backward in ("dequantized", "fp8"):
+        torch.manual_seed(0)
+        settings = (f"precision.recipe={recipe}", f"precision.backward={backward}")
+        moe, inputs, _ = layer_and_leaves(*settings)
+        out = moe(inputs[0][:, None])[0][:, 0]
+        found.append((out, *torch.autograd.grad(out, inputs, randn(24, 64))))
+    out, x, router, gate_up, down = (relative_error(*pair) for pair in zip(*found, strict=True))
+    assert out == down == 0
+    assert all(0.01 < error < 0.06 for error in (x, router, gate_up))
+
+
+def test_the_fp8_backward_is_refused_without_4_bit_weights():
+    with pytest.raises(UserError, match="fp8 needs 4-bit weights"):
+        tiny_config("precision.recipe=bf16", "precision.backward=fp8")
 
 
 def test_the_first_and_last_layers_can_stay_in_bf16():

@@ -26,6 +26,7 @@ CRAMPED = ("rollout.max_batch_tokens=48", f"rollout.kv_cache_gb={7 * PAGE_GIB}")
         ("rollout.temperature=0", "precision.recipe=bf16"),
         ("precision.bf16_first_layers=1", "precision.backward=original", "model.tie_embeddings=1"),
         ("rollout.top_k=5", "rollout.top_p=0.9", "rollout.cuda_graphs=false"),
+        ("precision.backward=fp8", "precision.bf16_last_layers=1"),
     ],
     ids=" ".join,
 )

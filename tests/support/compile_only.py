@@ -7,6 +7,7 @@ JSON line a kernel goes to standard output.
 import json
 import re
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import torch
@@ -24,6 +25,7 @@ from megatron_fp4_kernels.attention import (
 )
 from megatron_fp4_kernels.backend import KernelPath, choose_path
 from megatron_fp4_kernels.combine import combine
+from megatron_fp4_kernels.fp8 import to_fp8
 from megatron_fp4_kernels.grouped_gemm import (
     empty_weights,
     grouped_gemm,
@@ -74,16 +76,21 @@ def run_experts():
     x, ids = zeros(512, 2048), zeros(512, 8, dtype=torch.int32)
     weights = empty_weights((2, 1536, 2048), CPU, fp4_activations=True)
     weights.quantize_from(zeros(*weights.shape))
+    weights_only = empty_weights(weights.shape, CPU, fp4_activations=False)
     for tile_rows in (*tiles.STREAMED_ROWS, tiles.TILED_ROWS * 2):
         groups = group_by_expert(ids, 2, expected_rows=tile_rows)
         gate_up = grouped_gemm(quantize(x), weights, groups, gather=True)
+        grouped_gemm(x, weights_only, groups, gather=True)
     for mean_rows in (8, 200):
         small = group_by_expert(ids[:4], 2, expected_rows=2 * mean_rows)
         grouped_gemm(x, zeros(*weights.shape), small, gather=True)
     hidden, route_weights = swiglu_quantized(gate_up), zeros(512, 8, dtype=torch.float32)
-    swiglu_backward(dequantize(hidden), gate_up, hidden, route_weights, groups)
+    swiglu_backward(dequantize(hidden), gate_up, hidden, route_weights, groups, fp8=True)
+    input_gradient(to_fp8(gate_up), weights_only, groups)
     combine(input_gradient(gate_up, weights, groups), groups.positions, route_weights)
-    weight_gradient(zeros(*weights.shape, dtype=torch.float32), gate_up, x, groups, gather_x=True)
+    for gather_x in (False, True):
+        total = zeros(*weights.shape, dtype=torch.float32)
+        weight_gradient(total, gate_up, x, groups, gather_x=gather_x)
 
 
 def run_attention():
@@ -105,7 +112,7 @@ def run_attention():
 def run_dense():
     x = zeros(2048, 2048).requires_grad_()
     rms_norm(x, zeros(2048), 1e-6)[0].sum().backward()
-    for rows, columns in ((8, 2048), (64, 2048), (64, 5120), (64, 128), (2048, 128), (2048, 5120)):
+    for rows, columns in product((8, 64, 256, 2048), (128, 2048, 5120)):
         logits = linear(x[:rows].detach(), zeros(columns, 2048), torch.float32)
     index, values = zeros(2048, dtype=torch.int64), zeros(2048, dtype=torch.float32)
     route(logits[:, :128].contiguous(), 8, True)
@@ -124,5 +131,6 @@ if __name__ == "__main__":
         instructions = re.findall(
             r"(?:tcgen05\.mma|wgmma\.mma|mma\.sync|cvt\S*e2m1)\S*", kernel.asm["ptx"]
         )
-        report = {"name": name, "shared": kernel.metadata.shared}
+        widths = re.findall(r"xbf16, #ttg.dot_op<[^>]*kWidth = (\d+)", kernel.asm["ttgir"])
+        report = {"name": name, "shared": kernel.metadata.shared, "k_widths": sorted(set(widths))}
         print(json.dumps(report | {"instructions": sorted(set(instructions))}))

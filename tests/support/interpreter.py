@@ -1,7 +1,7 @@
 """Mend Triton's interpreter, so that the kernels' logic can be tested without a GPU.
 
-Triton 3.6 gets BF16 and E4M3 arithmetic wrong there, and has no inline PTX, block-scaled dot or
-descriptor reduction. The PTX is really executed, instruction by instruction.
+Triton 3.6 gets BF16 and E4M3 arithmetic wrong there, rounds `fma` twice, and has no inline PTX,
+block-scaled dot or descriptor reduction. The PTX is really executed, instruction by instruction.
 """
 
 import re
@@ -61,6 +61,12 @@ def dot_scaled(self, left, left_scales, _, right, right_scales, *rest):
     return accumulate_in_order(unpack(left.data, left_scales), right, rest[-1].data)
 
 
+def fused_multiply_add(self, x, y, z):
+    return TensorHandle(
+        (x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32
+    )
+
+
 def descriptor_add(self, _, descriptor, value, indices):
     pointers, mask = descriptor.materialize_pointers(indices)
     before = self.create_masked_load(pointers, mask, None, None, None, False)
@@ -92,6 +98,7 @@ PTX = {
     "shr.b32": np.right_shift,
     "mad.lo.u32": lambda a, b, c: a * b + c,
     "prmt.b32": permute_bytes,
+    "mov.b32": lambda a: a,
     "cvt.u32.u8": lambda a: a,
     "cvt.rn.satfinite.e2m1x2.f32": lambda high, low: nearest_e2m1(high) << 4 | nearest_e2m1(low),
 }
@@ -156,6 +163,7 @@ def mend():
     InterpreterBuilder.get_bf16 = lambda self, x: TensorHandle(
         from_float([x], tl.bfloat16), tl.bfloat16
     )
+    InterpreterBuilder.create_fma = fused_multiply_add
     InterpreterBuilder.create_dot = dot
     InterpreterBuilder.create_dot_scaled = dot_scaled
     InterpreterBuilder.create_descriptor_reduce = descriptor_add

@@ -1,6 +1,7 @@
 """A complete update, optimizer and requantisation included, against tuned PyTorch in BF16.
 
-The default shape is a quarter of one EP8 rank's work on Qwen3-30B-A3B.
+The default shape is a quarter of one EP8 rank's work on Qwen3-30B-A3B. A recipe may name its
+`precision.backward` after a plus sign.
 """
 
 import math
@@ -10,11 +11,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from megatron_fp4 import Config, load_config
 from megatron_fp4.layers.architecture import Architecture
 from megatron_fp4.layers.operators import ExpertGemm
+from megatron_fp4.learner.forward import Scores
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.learner.loss import Example, policy_loss
 from megatron_fp4.models.load import load_policy
@@ -25,18 +28,19 @@ from megatron_fp4.sampler import Sampler
 from megatron_fp4_kernels.grouped_gemm import Rows, Weights
 from megatron_fp4_kernels.grouping import Groups
 from tools.benchmarks import measure, stock_megatron, yardstick
-from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row
+from tools.benchmarks.measure import QWEN3_30B_A3B, Row
 
 SEQUENCE = 4096
 SHARE = ("model.layers=12", "model.experts=16", "model.vocab_size=38016")
 # A clipped token has a zero gradient, and a GPU multiplies zeros faster than real data.
 NO_CLIPPING = ("algorithm.clip_low=1", "algorithm.clip_high=1e9")
+PRODUCT = ("nvfp4", "nvfp4+fp8", "bf16")
 _UPDATES = 5
 
 
 def run(arguments: Namespace) -> Iterator[Row]:
     """Each recipe's rate is also given against the first one's."""
-    recipes = arguments.recipes or (("pytorch", *RECIPES) if world.size() == 1 else RECIPES)
+    recipes = arguments.recipes or (("pytorch", *PRODUCT) if world.size() == 1 else PRODUCT)
     for name in stock_megatron.BASELINES.keys() & recipes:
         stock_megatron.require_transformer_engine(name)
     overrides, first = [*QWEN3_30B_A3B, *SHARE, *NO_CLIPPING, *arguments.overrides], None
@@ -53,9 +57,9 @@ def run(arguments: Namespace) -> Iterator[Row]:
                 )
             ]
         else:
-            rows = _time_product(
-                load_config(None, [*overrides, f"precision.recipe={name}"]), arguments
-            )
+            keys = zip(("precision.recipe", "precision.backward"), name.split("+"), strict=False)
+            own = load_config(None, [*overrides, *map("=".join, keys)])
+            rows = [{"recipe": name, **row} for row in _time_product(own, arguments)]
         first = first or float(rows[0]["tokens/s"])
         rows[0][f"against {recipes[0]}"] = float(rows[0]["tokens/s"]) / first
         yield from rows
@@ -72,16 +76,18 @@ def _time_product(config: Config, arguments: Namespace) -> list[Row]:
     learner, shape, tokens = Learner(policy, config), policy.architecture, arguments.tokens
     generator = np.random.default_rng(0)
 
-    def update(examples: list[Example]) -> None:
-        loss = policy_loss(examples, config.algorithm, SEQUENCE)
-        learner.backward([example.rollout for example in examples], 1.0, loss)
-        learner.step(config.optim.lr)
-
-    def time_update(lengths: list[int]) -> float:
+    def examples_of(lengths: list[int]) -> list[Example]:
         guess = -math.log(shape.vocab_size)
         responses = [generator.integers(shape.vocab_size, size=n).tolist() for n in lengths]
         rollouts = [Rollout([0], ids, [guess] * len(ids)) for ids in responses]
-        return measure.seconds(partial(update, [Example(r, generator.normal()) for r in rollouts]))
+        return [Example(rollout, generator.normal()) for rollout in rollouts]
+
+    def update(examples: list[Example]) -> None:
+        _backward(learner, examples)
+        learner.step(config.optim.lr)
+
+    def time_update(lengths: list[int]) -> float:
+        return measure.seconds(partial(update, examples_of(lengths)))
 
     fixed = [SEQUENCE] * (tokens // SEQUENCE)
     seconds = statistics.median([time_update(fixed) for _ in range(_UPDATES + 1)][1:])
@@ -95,17 +101,35 @@ def _time_product(config: Config, arguments: Namespace) -> list[Row]:
     more_work = statistics.fmean(_flops(shape, batch) for batch in batches) / _flops(shape, fixed)
 
     mismatch, touched = _check(learner, config)
-    common: Row = {
-        "recipe": config.precision.recipe,
-        "mismatch": mismatch,
-        "experts touched": touched,
-    }
+    common: Row = {"mismatch": mismatch, "experts touched": touched}
     ragged: Row = {"tokens/s": tokens / ragged_seconds, "peak GiB": ragged_peak}
     ragged["against fixed, by FLOPs"] = seconds * more_work / ragged_seconds
+    errors = _fp8_errors(learner, examples_of(fixed)) if config.precision.backward == "fp8" else {}
     return [
-        {**common, "lengths": "fixed", "tokens/s": tokens / seconds, "peak GiB": peak},
-        {**common, "lengths": "ragged", **ragged},
+        {"lengths": "fixed", "tokens/s": tokens / seconds, "peak GiB": peak, **common, **errors},
+        {"lengths": "ragged", **ragged, **common},
     ]
+
+
+def _backward(learner: Learner, examples: list[Example]) -> Scores:
+    loss = policy_loss(examples, learner.config.algorithm, SEQUENCE)
+    return learner.backward([example.rollout for example in examples], 1.0, loss)
+
+
+def _fp8_errors(learner: Learner, examples: list[Example]) -> Row:
+    """How far the gradient is from the dequantised backward's: all of it, and its worst tensor."""
+    gradients = [p.main_grad for p in learner.policy.parameters() if p.requires_grad]
+    _backward(learner, examples)
+    rounded = [gradient.clone() for gradient in gradients]
+    for layer in learner.policy.decoder.layers:
+        layer.mlp.backward = "dequantized"
+    _backward(learner, examples)
+    errors = torch.stack([a.dist(b) for a, b in zip(rounded, gradients, strict=True)])
+    sizes = torch.stack([gradient.norm() for gradient in gradients])
+    return {
+        "gradient error": float(errors.norm() / sizes.norm()),
+        "worst tensor": float((errors / sizes).max()),
+    }
 
 
 def _check(learner: Learner, config: Config) -> tuple[float, int]:
@@ -117,8 +141,7 @@ def _check(learner: Learner, config: Config) -> tuple[float, int]:
     touched: list[int] = []
     for ops in policy.operators.values():
         ops.down = partial(_count_experts, touched, ops.down)
-    loss = policy_loss([Example(rollout, 1.0) for rollout in rollouts], config.algorithm, 32)
-    learned = learner.backward(rollouts, 1.0, loss).logprobs
+    learned = _backward(learner, [Example(rollout, 1.0) for rollout in rollouts]).logprobs
     return measure.checked_mismatch(policy, rollouts, learned), min(touched)
 
 
