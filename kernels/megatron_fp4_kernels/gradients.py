@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 
@@ -21,6 +23,25 @@ def accumulate(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | N
     buffer = torch.zeros_like(weight, dtype=torch.float32)
     add_to(buffer)
     return buffer.to(weight.dtype)
+
+
+def accumulate_rows(weight: Tensor, partials: Tensor) -> Tensor | None:
+    """`accumulate` the sum of the rows of `partials` [programs, width] FP32, in one launch."""
+    rows, width = partials.shape
+    launch = _add_rows[(triton.cdiv(width, 8),)]
+    shape = (rows, triton.next_power_of_2(rows), width, partials.stride(0))
+    return accumulate(weight, lambda total: launch(total, partials, *shape))
+
+
+@triton.jit
+def _add_rows(
+    total: tl.tensor, partials: tl.tensor,
+    ROWS: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.arange(0, PADDED)[:, None], tl.program_id(0) * 8 + tl.arange(0, 8)
+    inside = column < WIDTH
+    terms = tl.load(partials + row * STRIDE + column[None, :], (row < ROWS) & inside[None, :], 0.0)
+    tl.store(total + column, tl.load(total + column, inside) + tl.sum(terms, 0), inside)
 
 
 class _Widen(torch.autograd.Function):

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import multiprocessors, uses_reference
-from .gradients import accumulate, widen
+from .gradients import accumulate_rows, widen
 from .tiles import row_warps
 
 
@@ -54,7 +54,7 @@ class _RMSNorm(torch.autograd.Function):
             x_grad, partials, x.numel() // width, ctx.eps, width, triton.next_power_of_2(width),
             num_warps=2 * row_warps(width),
         )  # fmt: skip
-        return x_grad, accumulate(ctx.weight, lambda total: total.add_(partials.sum(0))), None
+        return x_grad, accumulate_rows(ctx.weight, partials), None
 
 
 @triton.jit

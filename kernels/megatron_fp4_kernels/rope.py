@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import multiprocessors, uses_reference
-from .gradients import accumulate
+from .gradients import accumulate_rows
 from .rms_norm import rms_norm_reference
 
 # A fixed tile, so that the order of a head's sum does not follow the heads that a rank holds.
@@ -92,9 +92,7 @@ class _Rope(torch.autograd.Function):
         )  # fmt: skip
         if qkv is None:
             return qkv_grad, None, None, None, None, None
-        q_total, k_total = partials.sum(0)
-        q_grad = accumulate(ctx.weights[0], lambda total: total.add_(q_total))
-        k_grad = accumulate(ctx.weights[1], lambda total: total.add_(k_total))
+        q_grad, k_grad = map(accumulate_rows, ctx.weights, partials.unbind(1))
         return qkv_grad, None, None, q_grad, k_grad, None
 
 

@@ -111,7 +111,7 @@ def run_attention():
 
 def run_dense():
     x = zeros(2048, 2048).requires_grad_()
-    rms_norm(x, zeros(2048), 1e-6)[0].sum().backward()
+    rms_norm(x, zeros(2048).requires_grad_(), 1e-6)[0].sum().backward()
     for rows, columns in product((8, 64, 256, 2048), (128, 2048, 5120)):
         logits = linear(x[:rows].detach(), zeros(columns, 2048), torch.float32)
     index, values = zeros(2048, dtype=torch.int64), zeros(2048, dtype=torch.float32)
