@@ -44,6 +44,7 @@ def main() -> None:
     torch.cuda.set_device(world.device())
     arguments.bandwidth = copy_bandwidth()
     rows = list(importlib.import_module(f"tools.benchmarks.{arguments.benchmark}").run(arguments))
+    world.leave()
     if world.rank() != 0:
         return
     card = f"{world.size()} × {torch.cuda.get_device_name()}"

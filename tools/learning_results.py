@@ -66,7 +66,7 @@ def plot(experiment: Path, path: Path) -> None:
     titles = {
         ACCURACY: "Held-out accuracy",
         ENTROPY: "Entropy, nats",
-        GAP: "Mean |gap| between sampler and learner, nats",
+        GAP: "Mean |gap|, nats",
     }
     figure, runs = Figure(figsize=(12, 3.4), layout="constrained"), read_runs(experiment)
     for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):

@@ -1,11 +1,10 @@
 """Run a command, and turn its failure into a message and an exit code."""
 
-import gc
 import os
 import sys
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from megatron_fp4.cli import commands, diagnose, export, plan  # noqa: F401  # They add to `app`.
 from megatron_fp4.cli.arguments import app
@@ -27,16 +26,10 @@ def main(arguments: list[str] | None = None) -> None:
         traceback.print_exc()
         _fail(f"{type(error).__name__}: {error}", 1)
     except SystemExit:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is not None and distributed.is_initialized():
-            _leave(distributed)
+        # Importing it here would make `--help` slow.
+        if world := sys.modules.get("megatron_fp4.parallel.world"):
+            world.leave()
         raise
-
-
-def _leave(distributed: Any) -> None:
-    # Graphs that captured NCCL work must be gone before their communicators are.
-    gc.collect()
-    distributed.destroy_process_group()
 
 
 def _fail(message: str, code: int) -> NoReturn:

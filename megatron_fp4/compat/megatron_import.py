@@ -18,6 +18,7 @@ def import_megatron() -> None:
         import megatron.core.optimizer  # noqa: F401
     warnings.filterwarnings("ignore", module=r"megatron\.core")
     warnings.filterwarnings("ignore", ".*falls back to the global process groups")
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     for name in ["megatron", *logging.root.manager.loggerDict]:
         if name.partition(".")[0] == "megatron":
             logging.getLogger(name).setLevel(logging.ERROR)

@@ -1,8 +1,10 @@
 """Start the ranks, and let them agree on small things without touching the GPU."""
 
+import atexit
 import functools
 import os
 from datetime import timedelta
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from megatron_fp4.config import ParallelConfig
 # A rank may wait this long for the others' rollouts.
 _TIMEOUT_MINUTES = 120
 _layout: ParallelConfig | None = None
+_graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
 
 def start(layout: ParallelConfig) -> None:
@@ -23,6 +26,7 @@ def start(layout: ParallelConfig) -> None:
         _join()
     if layout == _layout:
         return
+    _drop_graphs()
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
@@ -36,6 +40,26 @@ def start(layout: ParallelConfig) -> None:
         0, inference_rng_tracker=True, force_reset_rng=True
     )
     _layout = layout
+
+
+def leave() -> None:
+    """End an orderly run. Every rank must call this."""
+    if dist.is_initialized():
+        _drop_graphs()
+        dist.destroy_process_group()
+
+
+def new_graph() -> torch.cuda.CUDAGraph:
+    """A CUDA graph that may capture collectives. It lasts no longer than their groups."""
+    _graphs.add(graph := torch.cuda.CUDAGraph())
+    return graph
+
+
+@atexit.register
+def _drop_graphs() -> None:
+    """NCCL waits for ever to destroy a communicator that a live graph has captured."""
+    while _graphs:
+        _graphs.pop().reset()
 
 
 def _join() -> None:

@@ -14,6 +14,7 @@ from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper 
 from torch import Tensor
 
 from megatron_fp4.layers.policy import Policy
+from megatron_fp4.parallel import world
 from megatron_fp4.sampler.context import Context
 
 
@@ -73,7 +74,7 @@ class PolicyForward(GPTInferenceWrapper):
         # Compiles the kernels first. Running a step twice only rewrites the same KV slots.
         self._run(tokens)
         sent = network.dispatch_bytes - before[0], network.return_bytes - before[1]
-        graph = torch.cuda.CUDAGraph()
+        graph = world.new_graph()
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
         # Not `torch.cuda.graph`, which also empties the allocator's cache each time.
         with torch.cuda.stream(_capture_stream(tokens.device)), _collector_paused():

@@ -1,0 +1,24 @@
+import pytest
+
+from megatron_fp4.config import ParallelConfig
+from megatron_fp4.parallel import world
+
+
+@pytest.mark.parametrize("ending", ["another layout", "leaving"])
+def test_live_graphs_are_dropped_before_their_process_groups(monkeypatch, ending):
+    events = []
+
+    class Graph:
+        def reset(self):
+            events.append("graph")
+
+    world.start(ParallelConfig())
+    monkeypatch.setattr(world.torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(world.dist, "destroy_process_group", lambda *_: events.append("group"))
+    _still_in_use = world.new_graph()
+    if ending == "leaving":
+        world.leave()
+    else:
+        monkeypatch.setattr(world, "_layout", None)
+        world.start(ParallelConfig())
+    assert events[:2] == ["graph", "group"]
