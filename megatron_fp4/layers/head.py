@@ -1,5 +1,6 @@
 """The LM head's log-probs, over a vocabulary that TP divides, a block of tokens at a time."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -44,7 +45,9 @@ def _blocks(rows: int, weight: Tensor) -> list[slice]:
     most = max(LOGITS_AT_ONCE[weight.device.type] // len(weight), 1)
     if most > 128:
         most -= most % 128  # Whole GEMM tiles.
-    return [slice(max(end - most, 0), end) for end in range(rows, 0, -most)][::-1]
+    # A few leftover rows join the first block: alone, they would compile a small-batch GEMM.
+    starts = range(rows - most, most // 8, -most)[::-1]
+    return [slice(*edges) for edges in pairwise([0, *starts, rows])]
 
 
 class _HeadLogProbs(torch.autograd.Function):

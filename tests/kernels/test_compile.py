@@ -15,12 +15,13 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("architecture", TARGETS)
-def test_every_kernel_compiles_and_fits_and_the_gemm_uses_tensor_cores(architecture):
+def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(architecture):
     limit, instruction = TARGETS[architecture]
     output = run_module("tests.support.compile_only", architecture, limit, CUDA_VISIBLE_DEVICES="")
     kernels = [json.loads(line) for line in output.stdout.splitlines()]
     assert [kernel for kernel in kernels if kernel["shared"] > limit] == []
 
+    assert [kernel["name"] for kernel in kernels if kernel["recompiled"]] == []
     # A thread that holds more than two neighbours along K sums them in another order.
     assert {width for kernel in kernels for width in kernel["k_widths"]} == {"2"}
 

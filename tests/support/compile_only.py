@@ -72,8 +72,8 @@ def zeros(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype)
 
 
-def run_experts():
-    x, ids = zeros(512, 2048), zeros(512, 8, dtype=torch.int32)
+def run_experts(tokens):
+    x, ids = zeros(tokens, 2048), zeros(tokens, 8, dtype=torch.int32)
     weights = empty_weights((2, 1536, 2048), CPU, fp4_activations=True)
     weights.quantize_from(zeros(*weights.shape))
     weights_only = empty_weights(weights.shape, CPU, fp4_activations=False)
@@ -84,7 +84,7 @@ def run_experts():
     for mean_rows in (8, 200):
         small = group_by_expert(ids[:4], 2, expected_rows=2 * mean_rows)
         grouped_gemm(x, zeros(*weights.shape), small, gather=True)
-    hidden, route_weights = swiglu_quantized(gate_up), zeros(512, 8, dtype=torch.float32)
+    hidden, route_weights = swiglu_quantized(gate_up), zeros(tokens, 8, dtype=torch.float32)
     swiglu_backward(dequantize(hidden), gate_up, hidden, route_weights, groups, fp8=True)
     input_gradient(to_fp8(gate_up), weights_only, groups)
     combine(input_gradient(gate_up, weights, groups), groups.positions, route_weights)
@@ -93,14 +93,14 @@ def run_experts():
         weight_gradient(total, gate_up, x, groups, gather_x=gather_x)
 
 
-def run_attention():
+def run_attention(tokens):
     qkv, gain, index = (
-        zeros(64, 4, 10, 128).requires_grad_(),
+        zeros(tokens, 4, 10, 128).requires_grad_(),
         zeros(128),
-        zeros(64, dtype=torch.int64),
+        zeros(tokens, dtype=torch.int64),
     )
     rotated = rope(qkv, index, zeros(64, 128, dtype=torch.float32), gain, gain, 1e-6)
-    sequences = Sequences.whole([64], CPU)
+    sequences = Sequences.whole([tokens], CPU)
     packed_attention(rotated, sequences, 0.1).sum().backward()
     keys = zeros(1, tiles.KEY_BLOCK, 4, 128)
     cache = PagedCache(keys, keys, index[:2], index.int()[None])
@@ -109,12 +109,14 @@ def run_attention():
     paged_attention(qkv, Sequences(sequences.starts, None, sequences.contexts), 0.1, cache)
 
 
-def run_dense():
-    x = zeros(2048, 2048).requires_grad_()
+def run_dense(tokens):
+    x = zeros(tokens, 2048).requires_grad_()
     rms_norm(x, zeros(2048).requires_grad_(), 1e-6)[0].sum().backward()
-    for rows, columns in product((8, 64, 256, 2048), (128, 2048, 5120)):
+    for rows, columns in product(
+        (tokens // 256, tokens // 32, tokens // 8, tokens), (128, 2048, 5120)
+    ):
         logits = linear(x[:rows].detach(), zeros(columns, 2048), torch.float32)
-    index, values = zeros(2048, dtype=torch.int64), zeros(2048, dtype=torch.float32)
+    index, values = zeros(tokens, dtype=torch.int64), zeros(tokens, dtype=torch.float32)
     route(logits[:, :128].contiguous(), 8, True)
     token_logprobs(logits, index, 1.0, 5000)
     logit_gradient(logits, index, values, values, 1.0, 5000)
@@ -124,13 +126,19 @@ def run_dense():
 if __name__ == "__main__":
     tiles.shared_memory = lambda device: int(sys.argv[2])
     compiled = only_compile(int(sys.argv[1]))
-    run_experts()
-    run_attention()
-    run_dense()
-    for name, kernel in compiled.values():
+    for tokens in (2048, 1391):
+        known = set(compiled)
+        run_experts(tokens // 4)
+        run_attention(tokens // 32)
+        run_dense(tokens)
+    for key, (name, kernel) in compiled.items():
         instructions = re.findall(
             r"(?:tcgen05\.mma|wgmma\.mma|mma\.sync|cvt\S*e2m1)\S*", kernel.asm["ptx"]
         )
         widths = re.findall(r"xbf16, #ttg.dot_op<[^>]*kWidth = (\d+)", kernel.asm["ttgir"])
         report = {"name": name, "shared": kernel.metadata.shared, "k_widths": sorted(set(widths))}
-        print(json.dumps(report | {"instructions": sorted(set(instructions))}))
+        print(
+            json.dumps(
+                report | {"recompiled": key not in known, "instructions": sorted(set(instructions))}
+            )
+        )
