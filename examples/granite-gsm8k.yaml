@@ -19,7 +19,6 @@ optim:
 eval:
   every: 25
   temperature: 0
-  max_new_tokens: 512
 run:
   dir: runs/granite-gsm8k
   steps: 200

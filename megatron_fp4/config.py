@@ -191,6 +191,8 @@ class RolloutConfig(SamplingConfig):
 
 
 class EvalConfig(SamplingConfig):
+    max_new_tokens: Count = 256
+    """The longest response. Unless it is set, it follows `rollout.max_new_tokens`."""
     every: CountOrZero = 0
     """Evaluate `data.eval` every N training steps and at the end; 0 means at the end only."""
     samples: Count = 1

@@ -25,7 +25,7 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
         _assign(values, key, _parse_value(key, text))
     _inherit_precision(values)
     try:
-        return Config.model_validate(values)
+        return _inherit_response_limit(Config.model_validate(values))
     except ValidationError as error:
         raise UserError(" ".join(map(_explain, error.errors()))) from error
 
@@ -92,6 +92,14 @@ def _inherit_precision(values: dict[str, Any]) -> None:
             if saved.is_file():
                 precision = _read_yaml(saved).get("precision", {}) | precision
                 values["precision"] = precision
+
+
+def _inherit_response_limit(config: Config) -> Config:
+    """A lower limit than training's would silently cut off the evaluation's answers."""
+    if "max_new_tokens" in config.eval.model_fields_set:
+        return config
+    evaluation = config.eval.model_copy(update={"max_new_tokens": config.rollout.max_new_tokens})
+    return config.model_copy(update={"eval": evaluation})
 
 
 def _explain(error: Mapping[str, Any]) -> str:

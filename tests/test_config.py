@@ -26,6 +26,12 @@ def test_overrides_win_over_the_file_and_are_read_by_their_keys_type(tmp_path):
     assert config.data.chat_template_args == {"enable_thinking": False}
 
 
+def test_evaluation_allows_as_long_a_response_as_training_unless_told_otherwise():
+    long = "rollout.max_new_tokens=9000"
+    assert load_config(None, [long]).eval.max_new_tokens == 9000
+    assert load_config(None, ["eval.max_new_tokens=7", long]).eval.max_new_tokens == 7
+
+
 def test_a_saved_config_loads_back(tmp_path):
     config = load_config(None, ["optim.lr=3e-7", "data.train=[a.jsonl, b.csv]"])
     (tmp_path / "saved.yaml").write_text(dump_config(config))

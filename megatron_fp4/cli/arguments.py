@@ -8,6 +8,8 @@ import typer
 from megatron_fp4.compat.megatron_import import import_megatron
 from megatron_fp4.config import Config
 from megatron_fp4.config_file import load_config
+from megatron_fp4.models.checkpoint import list_checkpoints
+from megatron_fp4.terminal import warn
 
 app = typer.Typer(
     help="GRPO on NVFP4 mixture-of-experts models, with sampler and learner equal bit for bit.",
@@ -35,4 +37,17 @@ def start_up(settings: list[str] | None) -> Config:
     """The config, and only once that is right, the slow import of Megatron."""
     config = read_settings(settings)
     import_megatron()
+    return config
+
+
+def start_up_for_model(settings: list[str] | None) -> Config:
+    """`start_up` for a command that reads `model.path`, which is easy to mistake for the run."""
+    config = start_up(settings)
+    path, run = config.model.path, config.run.dir
+    is_run = path and Path(path).expanduser().resolve().is_relative_to(run.resolve())
+    if list_checkpoints(run) and not is_run:
+        model = f"model.path={path}" if path else "a random model"
+        warn(
+            f"This uses {model}. For the weights that were trained in {run}, set model.path={run}."
+        )
     return config

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_fp4.cli.arguments import Settings, app, read_settings, start_up
+from megatron_fp4.cli.arguments import Settings, app, read_settings, start_up, start_up_for_model
 from megatron_fp4.compat.megatron_import import import_megatron
 
 Output = Annotated[Path, typer.Option(help="The JSONL file to write.")]
@@ -40,7 +40,7 @@ def generate(
     settings: Settings = None,
 ) -> None:
     """Sample one response for each row, in input order."""
-    config = start_up(settings)
+    config = start_up_for_model(settings)
     from megatron_fp4.rl.offline import generate_file
 
     generate_file(config, input, output)
@@ -53,7 +53,7 @@ def score(
     settings: Settings = None,
 ) -> None:
     """Give each response token's log-prob, by the learner's forward."""
-    config = start_up(settings)
+    config = start_up_for_model(settings)
     from megatron_fp4.rl.offline import score_file
 
     score_file(config, input, output)
@@ -62,7 +62,7 @@ def score(
 @app.command("eval")
 def evaluate(settings: Settings = None) -> None:
     """Print avg@k and pass@k on data.eval, as JSON."""
-    config = start_up(settings)
+    config = start_up_for_model(settings)
     from megatron_fp4.rl.evaluation import evaluate_model
 
     metrics = evaluate_model(config)

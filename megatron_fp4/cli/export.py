@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from megatron_fp4.cli.arguments import Settings, app, start_up
+from megatron_fp4.cli.arguments import Settings, app, start_up_for_model
 
 
 @app.command()
@@ -21,7 +21,7 @@ def export(
     settings: Settings = None,
 ) -> None:
     """Write model.path as a Hugging Face folder, with its tokenizer."""
-    config = start_up(settings)
+    config = start_up_for_model(settings)
     from megatron_fp4.export.model import export_model
 
     export_model(config, format, output, calibration_rows)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ from megatron_fp4.terminal import say
 METRICS, SAMPLES, TENSORBOARD = "metrics.jsonl", "samples.jsonl", "tensorboard"
 _ON_TERMINAL = {
     "reward/mean": "reward {:.3f}",
-    "train/loss": "loss {:.4f}",
+    "train/loss": "loss {:z.4f}",
     "train/grad_norm": "grad norm {:.3g}",
     "mismatch/max_abs": "mismatch {:.3g}",
     "time/step": "{:.1f} s",
@@ -45,6 +46,7 @@ class RunLog:
                 rewind_rows(folder / SAMPLES, last_step)
                 rewind_events(folder / TENSORBOARD, last_step)
                 self.board = Board(folder / TENSORBOARD, last_step + 1)
+            say(f"Watch the run with: tensorboard --logdir {shlex.quote(str(folder))}")
 
     def __enter__(self) -> Self:
         return self

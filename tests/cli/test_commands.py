@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from megatron_fp4 import UserError
+from megatron_fp4.cli.arguments import start_up_for_model
 from megatron_fp4.rl.offline import generate_file, score_file
 from tests.support.runs import environment, read_rows, run_cli, tiny_config, write_rows
 
@@ -27,6 +28,16 @@ def test_a_mistake_exits_2_with_one_message(arguments, message):
 def test_the_command_line_starts_without_torch():
     code = "import sys, megatron_fp4.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "warns"),
+    [("null", True), ("org/base", True), ("{}", False), ("{}/checkpoints/step-000001", False)],
+)
+def test_a_runs_config_without_its_weights_gets_a_warning(tmp_path, capsys, model, warns):
+    (tmp_path / "checkpoints/step-000001").mkdir(parents=True)
+    start_up_for_model([f"run.dir={tmp_path}", f"model.path={model.format(tmp_path)}"])
+    assert (f"set model.path={tmp_path}" in capsys.readouterr().err) == warns
 
 
 def test_generate_reads_text_prompts(tmp_path):

@@ -71,14 +71,17 @@ def test_the_naive_control_shows_a_gap():
     assert np.abs(learned - np.concatenate([r.logprobs for r in rollouts])).max() > 0.01
 
 
-@pytest.mark.parametrize(("recipe", "equal"), [("nvfp4", True), ("naive-nvfp4", False)])
-def test_score_in_another_process_gives_the_bits_of_generate(tmp_path, recipe, equal):
+@pytest.mark.parametrize(
+    ("recipe", "temperature", "equal"),
+    [("nvfp4", 0.8, True), ("nvfp4", 1.5, True), ("naive-nvfp4", 0.8, False)],
+)
+def test_score_in_another_process_gives_the_bits_of_generate(tmp_path, recipe, temperature, equal):
     requests = random_requests([140, 60, 61, 62, 63, 1], copies=2)
     prompts = write_rows(
         tmp_path / "prompts.jsonl", [{"prompt_ids": r.prompt_ids} for r in requests]
     )
     sampled, scored = tmp_path / "sampled.jsonl", tmp_path / "scored.jsonl"
-    model = (*TINY, f"precision.recipe={recipe}", "rollout.temperature=0.8")
+    model = (*TINY, f"precision.recipe={recipe}", f"rollout.temperature={temperature}")
     run_cli(
         "generate", "--input", prompts, "--output", sampled, *model, *CRAMPED, OMP_NUM_THREADS="1"
     )
