@@ -1,7 +1,6 @@
 """The export's folder, which appears whole or not at all, and the safetensors files in it."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_fp4.durable import UNFINISHED, sync
 from megatron_fp4.errors import UserError
 
 SHARD_BYTES = 2 << 30
@@ -23,13 +23,13 @@ def new_folder(output: Path) -> Iterator[Path]:
         target = output.expanduser().resolve()
         _check_unused(target)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(".unfinished", f".{target.name}.", target.parent) as private:
+        with TemporaryDirectory(UNFINISHED, f".{target.name}.", target.parent) as private:
             # A folder of its own gets the user's usual permissions.
             draft = Path(private) / target.name
             draft.mkdir()
             yield draft
             for path in (*draft.iterdir(), draft):
-                _sync(path)
+                sync(path)
             # The system refuses this if anything has appeared in the target meanwhile.
             draft.rename(target)
     except UserError:
@@ -96,11 +96,3 @@ def _check_unused(target: Path) -> None:
             f"{target} is a mount point or the working directory, so a finished export could not "
             f"take its place. Give a folder inside it as --output, such as {target / 'model'}."
         )
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

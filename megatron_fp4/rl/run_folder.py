@@ -9,9 +9,9 @@ from pathlib import Path
 
 from megatron_fp4.config import Config
 from megatron_fp4.config_file import RUN_CONFIG, dump_config
+from megatron_fp4.durable import UNFINISHED, publish, unfinished, writing_to
 from megatron_fp4.errors import UserError
 from megatron_fp4.models.checkpoint import CHECKPOINTS, list_checkpoints
-from megatron_fp4.rl.durable import UNFINISHED, publish, unfinished, writing_to
 from megatron_fp4.rl.run_log import METRICS, SAMPLES, TENSORBOARD
 from megatron_fp4.terminal import warn
 

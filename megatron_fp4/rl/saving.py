@@ -9,6 +9,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_fp4.config import Config
 from megatron_fp4.config_file import RUN_CONFIG, dump_config
+from megatron_fp4.durable import cannot_write, publish, remove_folder, unfinished, writing_to
 from megatron_fp4.errors import UserError
 from megatron_fp4.learner.checkpoint import save_tensors
 from megatron_fp4.learner.learner import Learner
@@ -21,7 +22,6 @@ from megatron_fp4.models.checkpoint import (
 from megatron_fp4.models.checkpoint_tensors import CheckpointTensors
 from megatron_fp4.models.source import ModelSource
 from megatron_fp4.parallel import world
-from megatron_fp4.rl.durable import cannot_write, publish, remove_folder, unfinished, writing_to
 from megatron_fp4.rl.resume import PROGRESS, Progress
 from megatron_fp4.rl.run_folder import NOT_SAVED_YET, REFERENCE
 
