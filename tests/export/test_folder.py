@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from megatron_fp4 import UserError
 from megatron_fp4.cli.arguments import app
+from megatron_fp4.compat.megatron_import import import_megatron
 from megatron_fp4.export import folder
 from megatron_fp4.export.model import export_model
 from tests.support.runs import TINY, tiny_config
@@ -16,6 +17,7 @@ def export_to(output):
 
 
 def test_the_command_fills_an_empty_folder_with_files_that_others_can_read(tmp_path):
+    import_megatron()  # It needs a real standard error, which the runner replaces.
     (tmp_path / "export").mkdir()
     options = ["--format=nvfp4", f"--output={tmp_path / 'export'}", "--calibration-rows=2"]
     result = CliRunner().invoke(app, ["export", *TINY, *options], catch_exceptions=False)
