@@ -13,6 +13,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.names import precision_keys
 from learning_results import RECIPES, WARM_START, run_folder, summarise
 
 from megatron_fp4 import Config, load_config
@@ -99,6 +100,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every GRPO run")
     parser.add_argument("--jobs", type=int, default=1, help="runs that share the device at a time")
+    parser.add_argument(
+        "--recipes", nargs="+", default=RECIPES, help="each may add a backward, as in nvfp4+fp8"
+    )
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--warm-start-seed", type=int, default=0)
@@ -116,10 +120,10 @@ def main() -> None:
             pool.submit(
                 train,
                 run_folder(options.folder, recipe, seed),
-                [*shared, f"precision.recipe={recipe}", f"run.seed={seed}"],
+                [*shared, *precision_keys(recipe), f"run.seed={seed}"],
             )
             for seed in range(options.seeds)
-            for recipe in RECIPES
+            for recipe in options.recipes
         ]
     if not all(run.result() for run in runs):
         sys.exit("Some runs failed. The same command tries them again.")

@@ -25,13 +25,12 @@ def run_folder(experiment: Path, recipe: str, seed: int | str) -> Path:
 
 def read_runs(experiment: Path) -> dict[str, list[Rows]]:
     """Each recipe's runs, in order of their seeds."""
-    runs = {}
-    for recipe in RECIPES:
-        files = sorted(experiment.glob(f"{run_folder(Path(), recipe, '*')}/metrics.jsonl"))
-        if not files:
-            raise SystemExit(f"{experiment} has no {recipe} run. Run learning_experiment.py first.")
-        runs[recipe] = [_read_rows(file) for file in files]
-    return runs
+    runs: dict[str, list[Rows]] = {}
+    for file in sorted(experiment.glob(f"{run_folder(Path(), '*', '*')}/metrics.jsonl")):
+        runs.setdefault(file.parent.name.rpartition("-seed-")[0], []).append(_read_rows(file))
+    if not runs:
+        raise SystemExit(f"{experiment} has no run. Run learning_experiment.py first.")
+    return {recipe: runs[recipe] for recipe in (*RECIPES, *runs) if recipe in runs}
 
 
 def curve(rows: Rows, key: str) -> dict[int, float]:

@@ -29,6 +29,7 @@ from megatron_fp4_kernels.grouped_gemm import Rows, Weights
 from megatron_fp4_kernels.grouping import Groups
 from tools.benchmarks import measure, stock_megatron, yardstick
 from tools.benchmarks.measure import QWEN3_30B_A3B, Row
+from tools.benchmarks.names import precision_keys
 
 SEQUENCE = 4096
 SHARE = ("model.layers=12", "model.experts=16", "model.vocab_size=38016")
@@ -57,8 +58,7 @@ def run(arguments: Namespace) -> Iterator[Row]:
                 )
             ]
         else:
-            keys = zip(("precision.recipe", "precision.backward"), name.split("+"), strict=False)
-            own = load_config(None, [*overrides, *map("=".join, keys)])
+            own = load_config(None, [*overrides, *precision_keys(name)])
             rows = [{"recipe": name, **row} for row in _time_product(own, arguments)]
         first = first or float(rows[0]["tokens/s"])
         rows[0][f"against {recipes[0]}"] = float(rows[0]["tokens/s"]) / first
