@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from megatron_fp4.config import Config
 from megatron_fp4.data import PromptSet, PromptStream
+from megatron_fp4.diagnostics.wrapping import observed
 from megatron_fp4.errors import UserError
-from megatron_fp4.layers.operators import Operators
 from megatron_fp4.layers.policy import Policy
 from megatron_fp4.learner.forward import score
 from megatron_fp4.models.hf_names import expert_weight
@@ -63,12 +64,12 @@ def calibrate(
     # TP and DP pad their batches with a prefix of this text. With it, no layout sees other values.
     padding = [0] * min(shape.heads, shape.max_positions)
     rollouts = [Rollout(ids, [0], []) for ids in (*texts, padding)]
-    watchers = {index: _Watcher(ops, shape.experts) for index, ops in policy.operators.items()}
-    try:
+    watchers = {index: _Watcher(shape.experts) for index in policy.operators}
+    with ExitStack() as stack:
+        for index, operators in policy.operators.items():
+            for role in ("top_k", "expert_input", "activation"):
+                stack.enter_context(observed(operators, role, getattr(watchers[index], role)))
         score(policy, rollouts, 1.0, micro_batch_tokens)
-    finally:
-        for watcher in watchers.values():
-            watcher.remove()
 
     seen = world.gather({i: (w.largest.cpu(), w.reached.cpu()) for i, w in watchers.items()})
     scales, unreached = {}, 0
@@ -87,34 +88,21 @@ def calibrate(
 
 
 class _Watcher:
-    """Wraps a layer's operators to note which experts are chosen, and both GEMMs' largest input."""
+    """Observes a layer's operators: which experts are chosen, and both GEMMs' largest input."""
 
-    def __init__(self, operators: Operators, experts: int) -> None:
-        self.operators, self.plain = operators, replace(operators)
+    def __init__(self, experts: int) -> None:
         self.largest = torch.zeros(2, device=world.device())
         self.reached = torch.zeros(experts, dtype=torch.bool, device=world.device())
-        self._install(self)
 
-    def remove(self) -> None:
-        self._install(self.plain)
+    def top_k(self, chosen: tuple[Tensor, Tensor], *_: object) -> None:
+        self.reached[chosen[1].flatten().long()] = True
 
-    def top_k(self, logits: Tensor, count: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        weights, ids = self.plain.top_k(logits, count, renormalize)
-        self.reached[ids.flatten().long()] = True
-        return weights, ids
-
-    def expert_input(self, x: Tensor) -> Rows:
+    def expert_input(self, _output: Rows, x: Tensor) -> None:
         self._note(0, x)
-        return self.plain.expert_input(x)
 
-    def activation(self, gate_up: Tensor, groups: Groups) -> Rows:
+    def activation(self, _output: Rows, gate_up: Tensor, groups: Groups) -> None:
         if rows := int(groups.offsets[-1]):
             self._note(1, swiglu(gate_up[:rows]))
-        return self.plain.activation(gate_up, groups)
 
     def _note(self, gemm: int, inputs: Tensor) -> None:
         self.largest[gemm] = self.largest[gemm].maximum(inputs.abs().amax())
-
-    def _install(self, source: "_Watcher | Operators") -> None:
-        for role in ("top_k", "expert_input", "activation"):
-            setattr(self.operators, role, getattr(source, role))

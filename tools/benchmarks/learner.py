@@ -8,15 +8,15 @@ import math
 import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from megatron_fp4 import Config, load_config
+from megatron_fp4.diagnostics.wrapping import observed
 from megatron_fp4.layers.architecture import Architecture
-from megatron_fp4.layers.operators import ExpertGemm
 from megatron_fp4.learner.forward import Scores
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.learner.loss import Example, policy_loss
@@ -25,8 +25,6 @@ from megatron_fp4.models.source import find_model
 from megatron_fp4.parallel import world
 from megatron_fp4.rollout import Request, Rollout
 from megatron_fp4.sampler import Sampler
-from megatron_fp4_kernels.grouped_gemm import Rows, Weights
-from megatron_fp4_kernels.grouping import Groups
 from tools.benchmarks import measure, stock_megatron, yardstick
 from tools.benchmarks.measure import QWEN3_30B_A3B, Row
 from tools.benchmarks.names import precision_keys
@@ -139,17 +137,13 @@ def _check(learner: Learner, config: Config) -> tuple[float, int]:
     settings = config.rollout.model_copy(update={"max_new_tokens": 32})
     rollouts = Sampler(policy, settings, ()).generate([Request(p, 0) for p in prompts])
     touched: list[int] = []
-    for ops in policy.operators.values():
-        ops.down = partial(_count_experts, touched, ops.down)
-    learned = _backward(learner, [Example(rollout, 1.0) for rollout in rollouts]).logprobs
+    with ExitStack() as stack:
+        for ops in policy.operators.values():
+            stack.enter_context(
+                observed(ops, "down", lambda *a: touched.append(len(a[-1].spans())))
+            )
+        learned = _backward(learner, [Example(rollout, 1.0) for rollout in rollouts]).logprobs
     return measure.checked_mismatch(policy, rollouts, learned), min(touched)
-
-
-def _count_experts(
-    touched: list[int], gemm: ExpertGemm, x: Rows, w: Weights, groups: Groups
-) -> Tensor:
-    touched.append(len(groups.spans()))
-    return gemm(x, w, groups)
 
 
 def _ragged_lengths(generator: np.random.Generator, tokens: int) -> list[int]:

@@ -6,13 +6,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from megatron_fp4 import Config, load_config
+from megatron_fp4.diagnostics.wrapping import observed
 from megatron_fp4.layers.experts import ExpertProjection
-from megatron_fp4.layers.operators import ExpertGemm
 from megatron_fp4.layers.policy import Policy
 from megatron_fp4.learner.forward import score
 from megatron_fp4.models.load import load_policy
@@ -101,20 +102,14 @@ def _experts_touched(policy: Policy, config: Config, rollouts: list[Rollout]) ->
     eager = config.rollout.model_copy(update={"cuda_graphs": False, "max_new_tokens": chunks + 4})
     sampler, touched = Sampler(policy, eager, ()), {}
 
-    def counting(index: int, gemm: ExpertGemm) -> ExpertGemm:
-        def gate_up(x: Any, weights: Any, groups: Any) -> Any:
-            if sampler.engine.context.is_decode_only() and index not in touched:
-                touched[index] = len(groups.spans())
-            return gemm(x, weights, groups)
+    def count(index: int, *arguments: Any) -> None:
+        if sampler.engine.context.is_decode_only() and index not in touched:
+            touched[index] = len(arguments[-1].spans())
 
-        return gate_up
-
-    originals = {index: replace(ops) for index, ops in policy.operators.items()}
-    for index, ops in policy.operators.items():
-        ops.gate_up = counting(index, ops.gate_up)
-    sampler.generate([replace(half, seed=seed) for seed, half in enumerate(halves)])
-    for index, ops in policy.operators.items():
-        ops.gate_up = originals[index].gate_up
+    with ExitStack() as stack:
+        for index, ops in policy.operators.items():
+            stack.enter_context(observed(ops, "gate_up", partial(count, index)))
+        sampler.generate([replace(half, seed=seed) for seed, half in enumerate(halves)])
     return list(touched.values())
 
 
