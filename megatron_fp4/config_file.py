@@ -90,8 +90,10 @@ def _inherit_precision(values: dict[str, Any]) -> None:
         folder = Path(str(model["path"])).expanduser()
         for saved in (folder / RUN_CONFIG, folder / EXPORT_PRECISION):
             if saved.is_file():
-                precision = _read_yaml(saved).get("precision", {}) | precision
-                values["precision"] = precision
+                inherited = _read_yaml(saved).get("precision", {})
+                if precision.get("recipe") == "bf16":
+                    inherited.pop("backward", None)  # It chooses among 4-bit experts' operands.
+                values["precision"] = precision = inherited | precision
 
 
 def _inherit_response_limit(config: Config) -> Config:

@@ -32,6 +32,13 @@ def test_evaluation_allows_as_long_a_response_as_training_unless_told_otherwise(
     assert load_config(None, ["eval.max_new_tokens=7", long]).eval.max_new_tokens == 7
 
 
+@pytest.mark.parametrize(("recipe", "backward"), [("nvfp4-w4a16", "fp8"), ("bf16", "dequantized")])
+def test_a_run_with_the_fp8_backward_opens_under_another_recipe(tmp_path, recipe, backward):
+    (tmp_path / "config.yaml").write_text("precision:\n  backward: fp8\n")
+    config = load_config(None, [f"model.path={tmp_path}", f"precision.recipe={recipe}"])
+    assert (config.precision.recipe, config.precision.backward) == (recipe, backward)
+
+
 def test_a_saved_config_loads_back(tmp_path):
     config = load_config(None, ["optim.lr=3e-7", "data.train=[a.jsonl, b.csv]"])
     (tmp_path / "saved.yaml").write_text(dump_config(config))
