@@ -54,6 +54,11 @@ def uses_reference(tensor: Tensor) -> bool:
 
 
 @functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 2  # Triton's interpreter: few enough that persistent loops really loop.

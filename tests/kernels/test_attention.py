@@ -8,6 +8,7 @@ from megatron_fp4_kernels.attention import (
     PagedCache,
     Sequences,
     append_to_cache,
+    launch,
     packed_attention,
     paged_attention,
 )
@@ -87,3 +88,25 @@ def test_a_head_keeps_its_bits_on_a_rank_that_holds_fewer(path):
     qkv, sequences = randn(sum(LENGTHS), 2, 6, 32), Sequences.whole(LENGTHS, DEVICE)
     share = packed_attention(qkv[:, 1:, 2:].contiguous(), sequences, 0.2)
     assert torch.equal(share, packed_attention(qkv, sequences, 0.2)[:, 1:, 2:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[130, 64, 1, 257] * 20, [2500, 3]], ids=["many", "long"])
+@pytest.mark.parametrize(("kv_heads", "queries", "head_dim"), HEADS)
+def test_the_cards_own_kernels_repeat_and_match_the_portable_ones(
+    monkeypatch, lengths, kv_heads, queries, head_dim
+):
+    qkv = randn(sum(lengths), kv_heads, queries + 2, head_dim)
+    qkv[-lengths[-1] :] = torch.nan  # It must not reach the sequence before it.
+    grad, sound = randn(len(qkv), kv_heads, queries, head_dim), slice(-lengths[-1])
+
+    def run():
+        out = packed_attention(qkv.requires_grad_(), Sequences.whole(lengths, DEVICE), 0.1)
+        return out[sound], torch.autograd.grad(out, qkv, grad)[0][sound]
+
+    out, qkv_grad = run()
+    assert all(map(torch.equal, run(), (out, qkv_grad)))
+    monkeypatch.setattr(launch, "is_hopper", lambda device: False)
+    portable_out, portable_grad = run()
+    assert torch.equal(out, portable_out)
+    assert relative_error(qkv_grad, portable_grad.double()) < BF16_ROUNDING

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..tiles import tuning
 from .sequences import Sequences
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 _ALIGNMENT = tl.constexpr(128)
 
 
@@ -25,16 +25,14 @@ def attention_backward(
     tokens, kv_heads, slots, head_dim = qkv.shape
     queries = slots - 2
     qkv_grad, shape = torch.empty_like(qkv), (scale, kv_heads, queries, head_dim)
-    # Each row's log-sum-exp and delta, every sequence padded with zeros for whole-block loads.
-    padded = (tokens // _ALIGNMENT.value + len(sequences.contexts)) * _ALIGNMENT.value
-    row_terms = log_totals.new_zeros(2 * len(log_totals), padded)
+    row_terms = empty_row_terms(log_totals, sequences)
 
     tile = tuning(qkv.device).query_gradient
     work = sequences.work(queries, tile.rows)
     _query_gradient[(len(work) * kv_heads,)](
         qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]), out, grad,
-        log_totals, row_terms, qkv_grad, work, sequences.starts, tokens, padded, *shape,
-        tile.rows, tile.columns, **tile.launch,
+        log_totals, row_terms, qkv_grad, work, sequences.starts, tokens, row_terms.shape[1],
+        *shape, tile.rows, tile.columns, **tile.launch,
     )  # fmt: skip
 
     # Few KV heads make too few programs to balance, so several share each head's queries.
@@ -52,8 +50,15 @@ def attention_backward(
     return qkv_grad
 
 
+def empty_row_terms(log_totals: Tensor, sequences: Sequences) -> Tensor:
+    """For each row's log-sum-exp and delta. Sequences are padded with zeros, for whole blocks."""
+    heads, tokens = log_totals.shape
+    padded = (tokens // _ALIGNMENT.value + len(sequences.contexts)) * _ALIGNMENT.value
+    return log_totals.new_zeros(2 * heads, padded)
+
+
 @triton.jit
-def _padded_start(start: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+def padded_start(start: tl.tensor, sequence: tl.tensor) -> tl.tensor:
     return (start // _ALIGNMENT + sequence) * _ALIGNMENT
 
 
@@ -79,7 +84,7 @@ def _query_gradient(
     incoming = tl.load(grad + out_at, real[:, None], 0.0)
     delta = tl.sum(tl.load(out + out_at, real[:, None], 0.0).to(tl.float32) * incoming, 1)
     log_total = tl.load(log_totals + (head * QUERIES + query) * tokens + start + position, real, 0)
-    row_terms += 2 * (head * QUERIES + query) * padded + _padded_start(start, sequence) + position
+    row_terms += 2 * (head * QUERIES + query) * padded + padded_start(start, sequence) + position
     tl.store(row_terms, log_total, real)
     tl.store(row_terms + padded, delta, real)
 
@@ -92,7 +97,7 @@ def _query_gradient(
             k = load_ragged(memory, start, length, [first, column])
             v = load_ragged(memory, start, length, [first, column + D])
             scores, weight_grad = tl.dot(q, k.T), tl.dot(incoming, v.T)
-            weights = tl.exp2(scores * (SCALE * _LOG2_E) - log_total[:, None])
+            weights = tl.exp2(scores * (SCALE * LOG2_E) - log_total[:, None])
             if masked:
                 visible = first + tl.arange(0, BN)[None, :] <= position[:, None]
                 weights = tl.where(visible, weights, 0.0)
@@ -129,10 +134,10 @@ def _key_value_gradient(
             first, query = step // OWN * BM, share * OWN + step % OWN
             q = load_ragged(memory, start, length, [first, (head * (QUERIES + 2) + query) * D])
             incoming = load_ragged(grad, start, length, [first, (head * QUERIES + query) * D])
-            terms, at = 2 * (head * QUERIES + query), _padded_start(start, sequence) + first
+            terms, at = 2 * (head * QUERIES + query), padded_start(start, sequence) + first
             log_total, delta = row_terms.load([terms, at]), row_terms.load([terms + 1, at])
             scores, weight_grad = tl.dot(k, q.T), tl.dot(v, incoming.T)
-            weights = tl.exp2(scores * (SCALE * _LOG2_E) - log_total)
+            weights = tl.exp2(scores * (SCALE * LOG2_E) - log_total)
             if masked:
                 visible = position[:, None] <= first + tl.arange(0, BM)[None, :]
                 weights = tl.where(visible, weights, 0.0)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import uses_reference
+from ..backend import is_hopper, uses_reference
+from . import hopper
 from .backward import attention_backward
 from .cache import PagedCache
 from .forward import attention_forward
@@ -32,7 +33,10 @@ class _PackedAttention(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, sequences: Sequences, scale: float) -> Tensor:
         tokens, kv_heads, slots, _ = qkv.shape
         log_totals = qkv.new_empty(kv_heads * (slots - 2), tokens, dtype=torch.float32)
-        out = attention_forward(qkv, sequences, scale, None, log_totals)
+        if is_hopper(qkv.device):
+            out = hopper.attention_forward(qkv, sequences, scale, log_totals)
+        else:
+            out = attention_forward(qkv, sequences, scale, None, log_totals)
         ctx.sequences, ctx.scale = sequences, scale
         ctx.save_for_backward(qkv, out, log_totals)
         return out
@@ -40,7 +44,6 @@ class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         qkv, out, log_totals = ctx.saved_tensors
-        qkv_grad = attention_backward(
-            grad.contiguous(), qkv, out, log_totals, ctx.sequences, ctx.scale
-        )
+        backward = hopper.attention_backward if is_hopper(qkv.device) else attention_backward
+        qkv_grad = backward(grad.contiguous(), qkv, out, log_totals, ctx.sequences, ctx.scale)
         return qkv_grad, None, None

@@ -21,7 +21,7 @@ class Sequences:
     starts: Tensor
     lengths: list[int] | None
     contexts: Tensor
-    _work: dict[tuple[int, int, bool], Tensor] = field(default_factory=dict)
+    _work: dict[tuple[int, int, bool, int], Tensor] = field(default_factory=dict)
 
     @classmethod
     def whole(cls, lengths: list[int], device: torch.device) -> Self:
@@ -30,14 +30,17 @@ class Sequences:
         contexts = torch.tensor(lengths, dtype=torch.int32)
         return cls(to_device(starts, device), lengths, to_device(contexts, device))
 
-    def work(self, rows_per_token: int, tile_rows: int, *, of_keys: bool = False) -> Tensor:
+    def work(
+        self, rows_per_token: int, tile_rows: int, *, of_keys: bool = False, padded_to: int = 1
+    ) -> Tensor:
         """The (sequence, tile) of each program, [programs, 2] int32, the longest job first.
 
         A late tile of queries has the most keys, and an early tile of keys the most queries.
         """
-        key = (rows_per_token, tile_rows, of_keys)
+        key = (rows_per_token, tile_rows, of_keys, padded_to)
         if key not in self._work:
-            counts = -(-np.array(self.lengths) * rows_per_token // tile_rows)
+            lengths = -(-np.array(self.lengths) // padded_to) * padded_to
+            counts = -(-lengths * rows_per_token // tile_rows)
             sequence = np.repeat(np.arange(len(counts)), counts)
             tile = np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)
             order = np.argsort(tile - counts[sequence] if of_keys else -tile, kind="stable")

@@ -1,0 +1,52 @@
+"""The backward's two passes, as in `..backward`. Neither uses atomics."""
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ...backend import multiprocessors
+from ...tiles import KEY_BLOCK
+from ..backward import empty_row_terms
+from ..sequences import Sequences
+from .key_gradient import key_value_gradient
+from .query_gradient import query_gradient
+from .ring import LAUNCH, block_descriptor
+from .strips import plan_strips
+
+
+def attention_backward(
+    grad: Tensor, qkv: Tensor, out: Tensor, log_totals: Tensor, sequences: Sequences, scale: float
+) -> Tensor:
+    tokens, kv_heads, slots, head_dim = qkv.shape
+    qkv_grad, row_terms = torch.empty_like(qkv), empty_row_terms(log_totals, sequences)
+    shape = (kv_heads, slots - 2, scale)
+    grid, schedule = plan_strips(qkv, sequences)
+    query_gradient[grid](
+        *map(block_descriptor, (qkv, out, grad, qkv_grad)), log_totals, row_terms,
+        tokens, row_terms.shape[1], *schedule, *shape, **LAUNCH,
+    )  # fmt: skip
+
+    shares = _shares(qkv, sequences)
+    target = qkv_grad if shares == 1 else qkv.new_empty(tokens, kv_heads, shares, 2, head_dim)
+    work = sequences.work(1, 2 * KEY_BLOCK, of_keys=True)
+    unswizzled = gl.NVMMASharedLayout(0, 32)
+    key_value_gradient[(len(work) * kv_heads * shares,)](
+        block_descriptor(qkv), block_descriptor(grad),
+        TensorDescriptor.from_tensor(row_terms, [1, KEY_BLOCK], unswizzled),
+        block_descriptor(target), work, sequences.starts, shares, target.shape[-2],
+        *shape, **LAUNCH,
+    )  # fmt: skip
+    if shares > 1:
+        torch.sum(target, 2, out=qkv_grad[:, :, -2:])
+    return qkv_grad
+
+
+def _shares(qkv: Tensor, sequences: Sequences) -> int:
+    """The fewest programs to divide a KV head's queries among, so that none outlasts the rest."""
+    assert sequences.lengths is not None
+    tiles = [-(-length // (2 * KEY_BLOCK)) for length in sequences.lengths]
+    mean = qkv.shape[1] * sum(n * (n + 1) / 2 for n in tiles) / multiprocessors(qkv.device)
+    queries = qkv.shape[2] - 2
+    enough = (n for n in range(1, queries) if queries % n == 0 and max(tiles) <= 1.05 * n * mean)
+    return next(enough, queries)

@@ -1,0 +1,157 @@
+"""The packed forward. A row does the arithmetic of `..forward` in order, and so has its bits."""
+
+import math
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from ..sequences import Sequences
+from .ring import (
+    BLOCK,
+    LAUNCH,
+    WORKER_REGISTERS,
+    WORKER_WARPS,
+    Ring,
+    await_stage,
+    block_descriptor,
+    block_of,
+    left_layout,
+    new_blocks,
+    new_ring,
+    product_layout,
+    release,
+    store_block,
+    take,
+)
+from .strips import (
+    Schedule,
+    fill_keys,
+    fill_strips,
+    job_of,
+    plan_strips,
+    positions,
+    rounds,
+    strip_of,
+)
+
+_STAGES = gl.constexpr(4)
+
+
+def attention_forward(
+    qkv: Tensor, sequences: Sequences, scale: float, log_totals: Tensor
+) -> Tensor:
+    tokens, kv_heads, slots, head_dim = qkv.shape
+    out = qkv.new_empty(tokens, kv_heads, slots - 2, head_dim)
+    grid, schedule = plan_strips(qkv, sequences)
+    _packed_attention[grid](
+        block_descriptor(qkv), block_descriptor(out), log_totals, tokens, *schedule,
+        kv_heads, slots - 2, scale * math.log2(math.e), **LAUNCH, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
+
+
+@gluon.jit(do_not_specialize=["tokens", "jobs"])
+def _packed_attention(
+    qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, log_totals: gl.tensor,
+    tokens: gl.int32, work: gl.tensor, starts: gl.tensor, jobs: gl.int32,
+    KV_HEADS: gl.constexpr, QUERIES: gl.constexpr, SCALE: gl.constexpr,
+) -> None:  # fmt: skip
+    schedule = Schedule(work, starts, jobs, KV_HEADS, QUERIES)
+    ring, staging = new_ring(qkv, _STAGES), new_blocks(out, 2)
+    gl.warp_specialize(
+        [
+            (_attend, (ring, schedule, staging, out, log_totals, tokens, SCALE, 0)),
+            (_attend, (ring, schedule, staging, out, log_totals, tokens, SCALE, 1)),
+            (_load, (ring, schedule, qkv)),
+        ],
+        WORKER_WARPS,
+        WORKER_REGISTERS,
+    )
+
+
+@gluon.jit
+def _load(ring: Ring, schedule: Schedule, qkv: tma.tensor_descriptor) -> None:
+    turn = 0
+    for round_ in range(rounds(schedule)):
+        job = job_of(schedule, round_)
+        turn = fill_strips(ring, turn, schedule, job, qkv, 2)
+        turn = fill_keys(ring, turn, schedule, job, qkv)
+
+
+@gluon.jit
+def _start_scores(ring: Ring, turn: gl.tensor, q: gl.tensor) -> gl.tensor:
+    await_stage(ring, turn)
+    unused = gl.zeros((BLOCK, BLOCK), gl.float32, product_layout(BLOCK))
+    keys = block_of(ring, turn, 0).permute((1, 0))
+    return warpgroup_mma(q, keys, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_sum(
+    ring: Ring, turn: gl.tensor, total: gl.tensor, terms: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """Also returns the left operand, whose registers are in use until the sum is awaited."""
+    weights = gl.convert_layout(terms.to(gl.bfloat16), left_layout(total.shape[1]), True)
+    return warpgroup_mma(weights, block_of(ring, turn, 1), total, is_async=True), weights
+
+
+@gluon.jit
+def _softmax(
+    scores: gl.tensor, top: gl.tensor, mass: gl.tensor, rows: gl.tensor, keys: gl.tensor,
+    SCALE: gl.constexpr, MASKED: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
+    """A block's terms, the decay of earlier ones, and the rows' new maximum and sum."""
+    if MASKED:
+        visible = positions(keys, 1)[None, :] <= positions(rows, 0)[:, None]
+        scores = gl.where(visible, scores, -float("inf"))
+    new_top = gl.maximum(top, gl.max(scores, 1) * SCALE)
+    terms = gl.exp2(gl.fma(scores, SCALE, -new_top[:, None]))
+    decay = gl.exp2(top - new_top)
+    return terms, decay, new_top, gl.fma(mass, decay, gl.sum(terms, 1))
+
+
+@gluon.jit
+def _attend(
+    ring: Ring, schedule: Schedule, staging: gl.shared_memory_descriptor,
+    out: tma.tensor_descriptor, log_totals: gl.tensor, tokens: gl.tensor,
+    SCALE: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    D: gl.constexpr = out.block_shape[3]
+    ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK))
+    OUT_ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(D))
+    turn = 0
+    for round_ in range(rounds(schedule)):
+        job = job_of(schedule, round_)
+        block, head = strip_of(schedule, job, GROUP)
+        q = take(ring, turn, GROUP)
+        turn += 1
+
+        scores, q = warpgroup_mma_wait(0, (_start_scores(ring, turn, q), q))
+        top = gl.full((BLOCK,), -float("inf"), gl.float32, ROWS)
+        terms, _, top, mass = _softmax(scores, top, gl.zeros_like(top), block, 0, SCALE, True)
+        total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
+        diagonal = gl.maximum(block, 1)
+        for masked in gl.static_range(2):
+            # A block's softmax runs while the block before it is multiplied by its values.
+            for keys in range(diagonal if masked else 1, job.key_blocks if masked else diagonal):
+                pending = _start_scores(ring, turn + 1, q)
+                summing, weights = _start_sum(ring, turn, total, terms)
+                scores = warpgroup_mma_wait(1, (pending,))
+                terms, decay, top, mass = _softmax(scores, top, mass, block, keys, SCALE, masked)
+                total, weights, terms = warpgroup_mma_wait(0, (summing, weights, terms))
+                release(ring, turn)
+                turn += 1
+                total *= gl.convert_layout(decay, OUT_ROWS, True)[:, None]
+        total, weights = warpgroup_mma_wait(0, _start_sum(ring, turn, total, terms))
+        tma.store_wait(0)
+        release(ring, turn)
+        turn += 1
+
+        total *= gl.convert_layout(1.0 / mass, OUT_ROWS, True)[:, None]
+        store_block(out, job.span, block, head, staging.index(GROUP), total)
+        row = positions(block, 0)
+        target = log_totals + head * tokens + job.span.start + row
+        gl.store(target, top + gl.log2(mass), row < job.span.length)
+    tma.store_wait(0)

@@ -1,0 +1,144 @@
+"""The keys' and values' gradient. Each warpgroup owns a block of keys, and the queries pass by.
+
+They pass from the last to the first, so that all programs read the same ones at about one time.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from ..backward import LOG2_E, padded_start
+from .ring import (
+    BLOCK,
+    WORKER_REGISTERS,
+    WORKER_WARPS,
+    Ring,
+    Span,
+    await_stage,
+    block_of,
+    fill,
+    left_layout,
+    new_ring,
+    product_layout,
+    release,
+    stage_of,
+    store_block,
+)
+from .strips import positions
+
+_STAGES = gl.constexpr(4)
+
+
+class _Job(NamedTuple):
+    """Two blocks of keys, and `heads` of their KV head's query heads from `first_query` on."""
+
+    span: Span
+    kv_head: gl.tensor
+    first_block: gl.tensor
+    first_query: gl.tensor
+    heads: gl.tensor
+    steps: gl.tensor
+
+
+@gluon.jit(do_not_specialize=["shares", "slots"])
+def key_value_gradient(
+    qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_terms: tma.tensor_descriptor,
+    target: tma.tensor_descriptor, work: gl.tensor, starts: gl.tensor,
+    shares: gl.int32, slots: gl.int32,
+    KV_HEADS: gl.constexpr, QUERIES: gl.constexpr, SCALE: gl.constexpr,
+) -> None:  # fmt: skip
+    """`target` has `slots` heads for each KV head and share; the last two receive the result."""
+    entry = work + gl.program_id(0) // (KV_HEADS * shares) * 2
+    part = gl.program_id(0) % (KV_HEADS * shares)
+    sequence, first_block = gl.load(entry), 2 * gl.load(entry + 1)
+    start = gl.load(starts + sequence)
+    span, heads = Span(start, gl.load(starts + sequence + 1) - start), QUERIES // shares
+    steps = (gl.cdiv(span.length, BLOCK) - first_block) * heads
+    job = _Job(span, part // shares, first_block, part % shares * heads, heads, steps)
+
+    own, ring = new_ring(qkv, 2), new_ring(qkv, _STAGES)
+    terms = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, 1, BLOCK], row_terms.layout)
+    slot, terms_start = (part + 1) * slots - 2, padded_start(start, sequence)
+    gl.warp_specialize(
+        [
+            (_differentiate, (own, ring, terms, job, target, slot, SCALE, 0)),
+            (_differentiate, (own, ring, terms, job, target, slot, SCALE, 1)),
+            (_load, (own, ring, terms, job, qkv, grad, row_terms, terms_start, QUERIES)),
+        ],
+        WORKER_WARPS,
+        WORKER_REGISTERS,
+    )
+
+
+@gluon.jit
+def _query_block(job: _Job, step: gl.tensor) -> gl.tensor:
+    return job.first_block + (job.steps - 1 - step) // job.heads
+
+
+@gluon.jit
+def _load(
+    own: Ring, ring: Ring, terms: gl.shared_memory_descriptor, job: _Job,
+    qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_terms: tma.tensor_descriptor,
+    terms_start: gl.tensor, QUERIES: gl.constexpr,
+) -> None:  # fmt: skip
+    key = job.kv_head * (QUERIES + 2) + QUERIES
+    for group in range(2):
+        block = job.first_block + group
+        fill(own, group, job.span, (qkv, block, key), (qkv, block, key + 1))
+    for step in range(job.steps):
+        block = _query_block(job, step)
+        head = job.kv_head * QUERIES + job.first_query + step % job.heads
+        queries = (qkv, block, head + 2 * job.kv_head)
+        fill(ring, step, job.span, queries, (grad, block, head), 2 * row_terms.block_type.nbytes)
+        stage = stage_of(ring, step)[0]
+        for term in gl.static_range(2):
+            tma.async_copy_global_to_shared(
+                row_terms, [2 * head + term, terms_start + block * BLOCK],
+                ring.filled.index(stage), terms.index(2 * stage + term),
+            )  # fmt: skip
+
+
+@gluon.jit
+def _differentiate(
+    own: Ring, ring: Ring, terms: gl.shared_memory_descriptor, job: _Job,
+    target: tma.tensor_descriptor, slot: gl.tensor, SCALE: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    D: gl.constexpr = target.block_shape[3]
+    group, block = gl.to_tensor(GROUP), job.first_block + GROUP
+    unused = gl.zeros((BLOCK, BLOCK), gl.float32, product_layout(BLOCK))
+    k_total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
+    v_total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
+    await_stage(own, group)
+    k, v = block_of(own, group, 0), block_of(own, group, 1)
+    diagonal = gl.maximum(job.steps - (GROUP + 1) * job.heads, 0)
+    for masked in gl.static_range(2):
+        for step in range(diagonal if masked else 0, job.steps if masked else diagonal):
+            await_stage(ring, step)
+            q, incoming = block_of(ring, step, 0), block_of(ring, step, 1)
+            first = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
+            second = warpgroup_mma(
+                v, incoming.permute((1, 0)), unused, use_acc=False, is_async=True
+            )
+            stage = stage_of(ring, step)[0]
+            log_total = terms.index(2 * stage).load(product_layout(BLOCK))
+            scores = warpgroup_mma_wait(1, (first,))
+            weights = gl.exp2(scores * (SCALE * LOG2_E) - log_total)
+            if masked:
+                columns = positions(_query_block(job, step), 1)
+                weights = gl.where(positions(block, 0)[:, None] <= columns[None, :], weights, 0.0)
+            delta = terms.index(2 * stage + 1).load(product_layout(BLOCK))
+            narrow = gl.convert_layout(weights.to(gl.bfloat16), left_layout(D), True)
+            v_sum = warpgroup_mma(narrow, incoming, v_total, is_async=True)
+            weight_grad = warpgroup_mma_wait(1, (second,))
+            score_grad = (weights * (weight_grad - delta)).to(gl.bfloat16)
+            score_grad = gl.convert_layout(score_grad, left_layout(D), True)
+            k_sum = warpgroup_mma(score_grad, q, k_total, is_async=True)
+            v_total, k_total, narrow, score_grad = warpgroup_mma_wait(
+                0, (v_sum, k_sum, narrow, score_grad)
+            )
+            release(ring, step)
+    store_block(target, job.span, block, slot, own.blocks.index(2 * GROUP), k_total * SCALE)
+    store_block(target, job.span, block, slot + 1, own.blocks.index(2 * GROUP + 1), v_total)
+    tma.store_wait(0)

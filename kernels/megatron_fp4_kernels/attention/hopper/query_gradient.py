@@ -1,0 +1,109 @@
+"""The queries' gradient, and the row terms that the keys' gradient reads."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from ..backward import LOG2_E, padded_start
+from .ring import (
+    BLOCK,
+    WORKER_REGISTERS,
+    WORKER_WARPS,
+    Ring,
+    await_stage,
+    block_of,
+    left_layout,
+    new_blocks,
+    new_ring,
+    product_layout,
+    release,
+    store_block,
+    take,
+)
+from .strips import Schedule, fill_keys, fill_strips, job_of, positions, rounds, strip_of
+
+_STAGES = gl.constexpr(6)
+
+
+@gluon.jit(do_not_specialize=["tokens", "padded", "jobs"])
+def query_gradient(
+    qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, grad: tma.tensor_descriptor,
+    qkv_grad: tma.tensor_descriptor, log_totals: gl.tensor, row_terms: gl.tensor,
+    tokens: gl.int32, padded: gl.int32, work: gl.tensor, starts: gl.tensor, jobs: gl.int32,
+    KV_HEADS: gl.constexpr, QUERIES: gl.constexpr, SCALE: gl.constexpr,
+) -> None:  # fmt: skip
+    schedule = Schedule(work, starts, jobs, KV_HEADS, QUERIES)
+    ring, staging = new_ring(qkv, _STAGES), new_blocks(qkv_grad, 2)
+    terms = (log_totals, tokens, row_terms, padded)
+    gl.warp_specialize(
+        [
+            (_differentiate, (ring, schedule, staging, qkv_grad, terms, SCALE, 0)),
+            (_differentiate, (ring, schedule, staging, qkv_grad, terms, SCALE, 1)),
+            (_load, (ring, schedule, qkv, out, grad)),
+        ],
+        WORKER_WARPS,
+        WORKER_REGISTERS,
+    )
+
+
+@gluon.jit
+def _load(
+    ring: Ring, schedule: Schedule,
+    qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, grad: tma.tensor_descriptor,
+) -> None:  # fmt: skip
+    turn = 0
+    for round_ in range(rounds(schedule)):
+        job = job_of(schedule, round_)
+        turn = fill_strips(ring, turn, schedule, job, grad, 0)
+        turn = fill_strips(ring, turn, schedule, job, out, 0)
+        turn = fill_strips(ring, turn, schedule, job, qkv, 2)
+        turn = fill_keys(ring, turn, schedule, job, qkv)
+
+
+@gluon.jit
+def _differentiate(
+    ring: Ring, schedule: Schedule, staging: gl.shared_memory_descriptor,
+    qkv_grad: tma.tensor_descriptor, terms: gl.tuple, SCALE: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    D: gl.constexpr = qkv_grad.block_shape[3]
+    log_totals, tokens, row_terms, padded = terms
+    unused = gl.zeros((BLOCK, BLOCK), gl.float32, product_layout(BLOCK))
+    turn = 0
+    for round_ in range(rounds(schedule)):
+        job = job_of(schedule, round_)
+        block, head = strip_of(schedule, job, GROUP)
+        row = positions(block, 0)
+        real = row < job.span.length
+        log_total = gl.load(log_totals + head * tokens + job.span.start + row, real, 0.0)
+        incoming = take(ring, turn, GROUP)
+        delta = gl.sum(take(ring, turn + 1, GROUP).to(gl.float32) * incoming.to(gl.float32), 1)
+        delta = gl.convert_layout(delta, row.type.layout, True)
+        q = take(ring, turn + 2, GROUP)
+        turn += 3
+        target = row_terms + 2 * head * padded + padded_start(job.span.start, job.sequence) + row
+        gl.store(target, log_total, real)
+        gl.store(target + padded, delta, real)
+
+        total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
+        for masked in gl.static_range(2):
+            for keys in range(block if masked else 0, job.key_blocks if masked else block):
+                await_stage(ring, turn)
+                k, v = block_of(ring, turn, 0), block_of(ring, turn, 1)
+                first = warpgroup_mma(q, k.permute((1, 0)), unused, use_acc=False, is_async=True)
+                second = warpgroup_mma(
+                    incoming, v.permute((1, 0)), unused, use_acc=False, is_async=True
+                )
+                scores = warpgroup_mma_wait(1, (first,))
+                weights = gl.exp2(scores * (SCALE * LOG2_E) - log_total[:, None])
+                if masked:
+                    weights = gl.where(positions(keys, 1)[None, :] <= row[:, None], weights, 0.0)
+                weight_grad, weights = warpgroup_mma_wait(0, (second, weights))
+                score_grad = (weights * (weight_grad - delta[:, None])).to(gl.bfloat16)
+                total = warpgroup_mma(gl.convert_layout(score_grad, left_layout(D), True), k, total)
+                release(ring, turn)
+                turn += 1
+        tma.store_wait(0)
+        gl.thread_barrier()
+        slot = strip_of(schedule, job, GROUP, 2)[1]
+        store_block(qkv_grad, job.span, block, slot, staging.index(GROUP), total * SCALE)
+    tma.store_wait(0)

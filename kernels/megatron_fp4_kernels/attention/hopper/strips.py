@@ -1,0 +1,98 @@
+"""How the forward and the queries' gradient divide their work.
+
+A strip is one query head's block of tokens. A job is two neighbouring strips of one KV head, one
+for each warpgroup. Programs stay on their multiprocessor and take a job in each round.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ...backend import multiprocessors
+from ...tiles import KEY_BLOCK
+from ..sequences import Sequences
+from .ring import BLOCK, Ring, Span, fill, product_layout
+
+
+class Schedule(NamedTuple):
+    work: gl.tensor
+    starts: gl.tensor
+    jobs: gl.tensor
+    KV_HEADS: gl.constexpr
+    QUERIES: gl.constexpr
+
+
+class Job(NamedTuple):
+    sequence: gl.tensor
+    span: Span
+    kv_head: gl.tensor
+    first_strip: gl.tensor
+    key_blocks: gl.tensor
+
+
+def plan_strips(qkv: Tensor, sequences: Sequences) -> tuple[tuple[int], tuple[Tensor, Tensor, int]]:
+    """The grid, and the tensors and count of a Schedule."""
+    work = sequences.work(qkv.shape[2] - 2, 2 * KEY_BLOCK, padded_to=KEY_BLOCK)
+    jobs = len(work) * qkv.shape[1]
+    return (min(jobs, multiprocessors(qkv.device)),), (work, sequences.starts, jobs)
+
+
+@gluon.jit
+def _seat(round_: gl.tensor) -> gl.tensor:
+    # Jobs come longest first, so dealing them back and forth evens the programs out.
+    return gl.where(round_ % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+
+
+@gluon.jit
+def rounds(schedule: Schedule) -> gl.tensor:
+    whole = schedule.jobs // gl.num_programs(0)
+    return whole + (_seat(whole) < schedule.jobs % gl.num_programs(0)).to(gl.int32)
+
+
+@gluon.jit
+def job_of(schedule: Schedule, round_: gl.tensor) -> Job:
+    index = round_ * gl.num_programs(0) + _seat(round_)
+    entry = schedule.work + index // schedule.KV_HEADS * 2
+    sequence, first_strip = gl.load(entry), 2 * gl.load(entry + 1)
+    start = gl.load(schedule.starts + sequence)
+    span = Span(start, gl.load(schedule.starts + sequence + 1) - start)
+    key_blocks = (first_strip + 1) // schedule.QUERIES + 1
+    return Job(sequence, span, index % schedule.KV_HEADS, first_strip, key_blocks)
+
+
+@gluon.jit
+def strip_of(
+    schedule: Schedule, job: Job, GROUP: gl.constexpr, SPARE: gl.constexpr = 0
+) -> tuple[gl.tensor, gl.tensor]:
+    """A warpgroup's block and head, in a tensor where SPARE others follow a KV head's queries."""
+    strip = job.first_strip + GROUP
+    head = job.kv_head * (schedule.QUERIES + SPARE) + strip % schedule.QUERIES
+    return strip // schedule.QUERIES, head
+
+
+@gluon.jit
+def fill_strips(
+    ring: Ring, turn: gl.tensor, schedule: Schedule, job: Job,
+    source: tma.tensor_descriptor, SPARE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    first, second = strip_of(schedule, job, 0, SPARE), strip_of(schedule, job, 1, SPARE)
+    return fill(ring, turn, job.span, (source, first[0], first[1]), (source, second[0], second[1]))
+
+
+@gluon.jit
+def fill_keys(
+    ring: Ring, turn: gl.tensor, schedule: Schedule, job: Job, qkv: tma.tensor_descriptor
+) -> gl.tensor:
+    key = job.kv_head * (schedule.QUERIES + 2) + schedule.QUERIES
+    for block in range(job.key_blocks):
+        turn = fill(ring, turn, job.span, (qkv, block, key), (qkv, block, key + 1))
+    return turn
+
+
+@gluon.jit
+def positions(block: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+    """Of the tokens of `block`, laid out as that axis of the scores."""
+    return block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1 - AXIS, product_layout(BLOCK)))
