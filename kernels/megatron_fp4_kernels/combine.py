@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import uses_reference
+from .overlap import await_inputs
 
 _COLUMNS = 1024
 
@@ -21,7 +22,7 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> T
     (tokens, top_k), width = positions.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     _combine[(tokens, triton.cdiv(width, _COLUMNS))](
-        rows, positions, weights, out, top_k, width, _COLUMNS
+        rows, positions, weights, out, top_k, width, _COLUMNS, launch_pdl=True
     )
     return out
 
@@ -39,6 +40,7 @@ def _combine(
     rows: tl.tensor, positions: tl.tensor, weights: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, H: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)

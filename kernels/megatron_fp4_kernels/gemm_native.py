@@ -12,6 +12,7 @@ from torch import Tensor
 from .gemm_streamed import load_scales
 from .grouping import load_tile
 from .nvfp4 import Quantized
+from .overlap import admit_next_kernel, await_inputs
 from .tiles import Tile
 from .weights import RowMajorWeights
 
@@ -28,6 +29,7 @@ def native_gemm(
     _native_gemm[(len(tiles) * triton.cdiv(columns, tile.columns),)](
         x.codes, x.scales, x.outer, gather, weights.codes, weights.scales, weights.outer,
         tiles, out, columns, depth, tile.rows, tile.columns, tile.depth, **tile.launch,
+        launch_pdl=True,
     )  # fmt: skip
 
 
@@ -38,6 +40,7 @@ def _native_gemm(
     tiles: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(BRIEF=False)
     STRIPS: tl.constexpr = (N + BN - 1) // BN
     expert, first, height = load_tile(tiles, tl.program_id(0) // STRIPS)
     if height == 0:
@@ -57,6 +60,7 @@ def _native_gemm(
         left_scales = tl.load(scales + weight_row[:, None] * (K // 16) + block, blocks, 0.0)
         right_scales = tl.load(x_scales + x_row[:, None] * (K // 16) + block, blocks, 0.0)
         total = tl.dot_scaled(left, left_scales, "e2m1", right, right_scales, "e2m1", total)
+    admit_next_kernel()
 
     scale = load_scales(row_scales, source, real, expert_scales, expert)
     target = out + m.to(tl.int64)[None, :] * N + n[:, None]

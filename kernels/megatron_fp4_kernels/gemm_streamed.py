@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .grouping import load_tile
+from .overlap import admit_next_kernel, await_inputs
 from .shift_mask import ShiftMaskWeights, load_weights, tile_rows
 from .tiles import Tile
 
@@ -35,7 +36,7 @@ def streamed_gemm(
     )
     _streamed_gemm[(row_tiles * triton.cdiv(columns, tile.columns),)](
         x, gather, row_scales, *parts, tiles, out, len(out), columns, depth,
-        tile.rows, tile.columns, tile.depth, **tile.launch,
+        tile.rows, tile.columns, tile.depth, **tile.launch, launch_pdl=True,
     )  # fmt: skip
 
 
@@ -60,6 +61,7 @@ def _streamed_gemm(
     tiles: tl.tensor, out: tl.tensor, rows: tl.int32, N: tl.constexpr, K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(BRIEF=False)
     STRIPS: tl.constexpr = (N + BN - 1) // BN
     tile = tl.program_id(0) // STRIPS
     if tiles is None:
@@ -87,6 +89,7 @@ def _streamed_gemm(
         else:
             left = load_weights(weights, block_scales, packed_rows + start // 2)
         total = tl.dot(left, tl.load(x + start, inside[:, None] & real[None, :], 0.0), total)
+    admit_next_kernel()
 
     if block_scales is not None:
         total *= 256.0

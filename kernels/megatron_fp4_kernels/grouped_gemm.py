@@ -12,7 +12,7 @@ from .grouping import Groups
 from .nvfp4 import Quantized
 from .quantize import unpack
 from .shift_mask import ShiftMaskWeights
-from .tiles import TILED_ROWS, tuning
+from .tiles import STREAMED_FP4_ROWS, TILED_ROWS, tuning
 from .weights import FP8_DIVISOR, CachedWeights, PackedWeights, RowMajorWeights
 
 Rows = Tensor | Quantized
@@ -51,8 +51,8 @@ def grouped_gemm(x: Rows, weights: Weights, groups: Groups, *, gather: bool = Fa
         native_gemm(x, weights, out, tiles.native_fp4[groups.tile_rows], groups.tiles, index)
         return out
     values, row_scales = _operand(x)
-    if groups.tile_rows == TILED_ROWS:
-        # With many rows to an expert, unpacking its weights once beats doing so for each tile.
+    streams = isinstance(weights, PackedWeights) and groups.mean_rows <= STREAMED_FP4_ROWS
+    if groups.tile_rows == TILED_ROWS and not streams:
         matrices, expert_scales = _operand(weights)
         tiled_gemm(values, matrices, out, groups.tiles, index, row_scales, expert_scales)
     else:

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import uses_reference
+from .overlap import await_inputs
 from .tiles import rows_per_tile
 
 _SEGMENT = 2048
@@ -22,6 +23,7 @@ class Groups:
     slots, tokens: [rows] int32, each row's flat slot and its token; 0 in spare rows.
     tiles: [most tiles, 4] int32, the (expert, first row, rows, tiles in use) of each GEMM tile,
         of up to `tile_rows` rows. Unused tiles have no rows. The references need none.
+    mean_rows: how many rows an expert usually has. It picks the GEMM's kernel and tile.
     """
 
     offsets: Tensor
@@ -29,7 +31,11 @@ class Groups:
     slots: Tensor
     tokens: Tensor
     tiles: Tensor | None = None
-    tile_rows: int = 0
+    mean_rows: float = 0
+
+    @property
+    def tile_rows(self) -> int:
+        return rows_per_tile(self.mean_rows)
 
     @property
     def rows(self) -> int:
@@ -47,27 +53,28 @@ def group_by_expert(
     """Group `expert_ids` [tokens, top_k] int32, where -1 means no expert here.
 
     `rows` bounds the slots that have an expert (default: all). `expected_rows`, how many usually
-    do, only picks the tile height.
+    do, only picks kernels and tiles.
     """
     rows = expert_ids.numel() if rows is None else rows
     if uses_reference(expert_ids):
         return group_by_expert_reference(expert_ids, experts, rows)
-    tile_rows = rows_per_tile(expected_rows or rows, experts)
+    mean_rows = (expected_rows or rows) / experts
+    tile_rows = rows_per_tile(mean_rows)
     most_tiles = max(min(rows, rows // tile_rows + experts), 1)
     new = expert_ids.new_empty
     groups = Groups(
-        new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4), tile_rows
+        new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4), mean_rows
     )
     slots = expert_ids.numel()
     segments, bins = max(triton.cdiv(slots, _SEGMENT), 1), triton.next_power_of_2(max(experts, 32))
     counts = None
     if segments > 1:
         counts = new(segments, bins)
-        _count_slots[(segments,)](expert_ids, counts, slots, bins, _SEGMENT)
+        _count_slots[(segments,)](expert_ids, counts, slots, bins, _SEGMENT, launch_pdl=True)
     _place_slots[(experts, segments)](
         expert_ids, counts, groups.offsets, groups.positions, groups.slots, groups.tokens,
         groups.tiles, slots, rows, most_tiles, tile_rows, expert_ids.shape[1], bins, _SEGMENT,
-        num_warps=8,
+        num_warps=8, launch_pdl=True,
     )  # fmt: skip
     return groups
 
@@ -86,6 +93,7 @@ def _count_slots(
     expert_ids: tl.tensor, counts: tl.tensor, slots: tl.int32,
     BINS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     slot = tl.program_id(0) * SEGMENT + tl.arange(0, SEGMENT)
     ids = tl.load(expert_ids + slot, slot < slots, -1)
     histogram = tl.histogram(ids, BINS, ids >= 0)
@@ -100,6 +108,7 @@ def _place_slots(
     TOP_K: tl.constexpr, BINS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program places one expert's slots from one segment."""
+    await_inputs()
     expert, segment = tl.program_id(0), tl.program_id(1)
     slot = segment * SEGMENT + tl.arange(0, SEGMENT)
     ids = tl.load(expert_ids + slot, slot < slots, -1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .backend import KernelPath, kernel_path, uses_reference
 from .nvfp4 import BLOCK, Quantized, check_width, quantize_reference, unpack_reference
+from .overlap import await_inputs
 from .tiles import row_warps
 
 
@@ -22,7 +23,7 @@ def quantize(x: Tensor, outer: Tensor | None = None, *, keep_unpacked: bool = Tr
     out = empty_quantized(rows, width, x.device, keep_unpacked)
     _quantize_rows[(rows,)](
         x.contiguous(), outer, out.codes, out.scales, out.outer, out.unpacked,
-        width, padded_blocks(width), has_fp4_cores(x), num_warps=row_warps(width),
+        width, padded_blocks(width), has_fp4_cores(x), num_warps=row_warps(width), launch_pdl=True,
     )  # fmt: skip
     return out
 
@@ -64,7 +65,7 @@ def _launch_unpack(rows: Quantized, outer: Tensor | None) -> Tensor:
     out = torch.empty(count, width, dtype=torch.bfloat16, device=rows.codes.device)
     _unpack_rows[(count,)](
         rows.codes, rows.scales, outer, out, width, padded_blocks(width),
-        num_warps=row_warps(width),
+        num_warps=row_warps(width), launch_pdl=True,
     )  # fmt: skip
     return out
 
@@ -155,6 +156,7 @@ def _quantize_rows(
     codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, unpacked: tl.tensor,
     K: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = block_columns(BLOCKS)
     values = tl.load(x + row * K + columns, columns < K, 0.0).to(tl.float32)
@@ -166,6 +168,7 @@ def _unpack_rows(
     codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, out: tl.tensor,
     K: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     values = load_unpacked(codes, scales, row, K, BLOCKS)
     if outers is not None:

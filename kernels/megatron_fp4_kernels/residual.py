@@ -1,13 +1,47 @@
 """The residual connection."""
 
+from typing import Any
+
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from .backend import uses_reference
+from .overlap import await_inputs
+
+_TILE = 2048
 
 
 def add_residual(residual: Tensor, branch: Tensor, multiplier: float) -> Tensor:
     """`residual + multiplier * branch` for BF16 tensors, rounded once."""
     if uses_reference(residual):
         return (residual.double() + branch.double() * multiplier).to(residual.dtype)
-    return torch.add(residual, branch, alpha=multiplier)
+    return _AddResidual.apply(residual.contiguous(), branch.contiguous(), multiplier)
+
+
+class _AddResidual(torch.autograd.Function):
+    """`torch.add` has the same bits, but would break the chain of overlapped launches."""
+
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, branch: Tensor, multiplier: float) -> Tensor:
+        out, ctx.multiplier = torch.empty_like(residual), multiplier
+        _add_residual[(triton.cdiv(out.numel(), _TILE),)](
+            residual, branch, out, out.numel(), multiplier, _TILE, launch_pdl=True
+        )
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, grad if ctx.multiplier == 1 else grad * ctx.multiplier, None
+
+
+@triton.jit
+def _add_residual(
+    residual: tl.tensor, branch: tl.tensor, out: tl.tensor, count: tl.int64,
+    MULTIPLIER: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    old, new = tl.load(residual + at, at < count), tl.load(branch + at, at < count)
+    tl.store(out + at, tl.fma(new.to(tl.float32), MULTIPLIER, old.to(tl.float32)), at < count)

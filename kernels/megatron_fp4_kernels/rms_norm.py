@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .backend import multiprocessors, uses_reference
 from .gradients import accumulate_rows, widen
+from .overlap import await_inputs
 from .tiles import row_warps
 
 
@@ -32,7 +33,14 @@ class _RMSNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         width, out = len(weight), torch.empty_like(x)
         _rms_norm_forward[(x.numel() // width,)](
-            x, weight, out, eps, width, triton.next_power_of_2(width), num_warps=row_warps(width)
+            x,
+            weight,
+            out,
+            eps,
+            width,
+            triton.next_power_of_2(width),
+            num_warps=row_warps(width),
+            launch_pdl=True,
         )
         ctx.weight, ctx.eps = weight, eps
         ctx.save_for_backward(x)
@@ -62,6 +70,7 @@ def _rms_norm_forward(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor,
     EPS: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     column = tl.arange(0, PADDED)
     at = tl.program_id(0).to(tl.int64) * H + column
     values = tl.load(x + at, column < H, 0.0).to(tl.float32)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .backend import multiprocessors, uses_reference
 from .gradients import accumulate_rows
+from .overlap import await_inputs
 from .rms_norm import rms_norm_reference
 
 # A fixed tile, so that the order of a head's sum does not follow the heads that a rank holds.
@@ -74,7 +75,7 @@ class _Rope(torch.autograd.Function):
         out, heads = torch.empty_like(qkv), qkv.shape[:3].numel()
         _rope_forward[(triton.cdiv(heads, _HEADS_PER_TILE),)](
             qkv, positions, table, q_weight, k_weight, out, heads, eps, *qkv.shape[1:],
-            _HEADS_PER_TILE, enable_fp_fusion=False,
+            _HEADS_PER_TILE, enable_fp_fusion=False, launch_pdl=True,
         )  # fmt: skip
         ctx.weights, ctx.eps = (q_weight, k_weight), eps
         ctx.save_for_backward(None if q_weight is None else qkv, positions, table)
@@ -127,6 +128,7 @@ def _rope_forward(
     q_weight: tl.tensor, k_weight: tl.tensor, out: tl.tensor, heads: tl.int32, EPS: tl.constexpr,
     KV_HEADS: tl.constexpr, SLOTS: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     head = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
     real, is_key, is_value = head < heads, head % SLOTS == SLOTS - 2, head % SLOTS == SLOTS - 1
     x_low, x_high = _load_halves(qkv + head.to(tl.int64) * D, real, D)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import uses_reference
+from .overlap import await_inputs
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -37,7 +38,7 @@ class _Route(torch.autograd.Function):
         ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
         _top_k[(tokens,)](
             logits, weights, ids, experts, triton.next_power_of_2(experts), top_k, renormalize,
-            num_warps=1,
+            num_warps=1, launch_pdl=True,
         )  # fmt: skip
         ctx.renormalize = renormalize
         ctx.save_for_backward(logits, weights, ids)
@@ -61,6 +62,7 @@ def _top_k(
     logits: tl.tensor, weights: tl.tensor, ids: tl.tensor,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     values = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, -float("inf"))
     # Integers that order as the logits do: even a row of NaNs picks distinct, real experts.

@@ -12,6 +12,7 @@ from .backend import uses_reference
 from .fp8 import Fp8Rows, empty_fp8, store_row_scale, to_fp8
 from .grouping import Groups
 from .nvfp4 import Quantized, quantize_reference
+from .overlap import await_inputs
 from .quantize import (
     block_columns,
     dequantize,
@@ -32,7 +33,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
     out = gate_up.new_empty(rows, width)
     _swiglu_forward[(rows,)](
         gate_up, None, None, None, out, width, padded_blocks(width), False,
-        num_warps=row_warps(width),
+        num_warps=row_warps(width), launch_pdl=True,
     )  # fmt: skip
     return out
 
@@ -45,7 +46,7 @@ def swiglu_quantized(gate_up: Tensor) -> Quantized:
     out = empty_quantized(rows, width, gate_up.device, keep_unpacked=True)
     _swiglu_forward[(rows,)](
         gate_up, out.codes, out.scales, out.outer, out.unpacked, width, padded_blocks(width),
-        has_fp4_cores(gate_up), num_warps=row_warps(width),
+        has_fp4_cores(gate_up), num_warps=row_warps(width), launch_pdl=True,
     )  # fmt: skip
     return out
 
@@ -118,6 +119,7 @@ def _swiglu_forward(
     gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, outers: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), block_columns(BLOCKS)
     gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
     hidden = (gate * tl.sigmoid(gate) * up).to(tl.bfloat16)

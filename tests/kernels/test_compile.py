@@ -22,6 +22,8 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
     assert [kernel for kernel in kernels if kernel["shared"] > limit] == []
 
     assert [kernel["name"] for kernel in kernels if kernel["recompiled"]] == []
+    # A kernel that is launched early must wait before it touches memory.
+    assert [kernel["name"] for kernel in kernels if kernel["races"]] == []
     # A thread that holds more than two neighbours along K sums them in another order.
     assert {width for kernel in kernels for width in kernel["k_widths"]} == {"2"}
 
@@ -32,5 +34,7 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
 
     gemms = instructions("_tiled_gemm" if architecture == 90 else "_native_gemm")
     assert all(instruction in used for used in gemms)
-    if architecture != 90:
+    if architecture == 90:
+        assert all(instruction in used for used in instructions("attention.hopper"))
+    else:
         assert all("e2m1x2" in used for used in instructions("_quantize_rows"))

@@ -77,7 +77,7 @@ def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
     x[real:] = torch.nan
     x, weights, wide_x, wide_weights = operands(recipe, x, matrices)
     outputs = []
-    for mean_rows in (8, 16, 32, 200) if GPU else (8, 32, 200):
+    for mean_rows in (8, 16, 32, 200, 2000) if GPU else (8, 200, 2000):
         groups = groups_with_tiles_of(ids, mean_rows)
         outputs.append(grouped_gemm(x, weights, groups, gather=gather)[:real])
     expected = per_expert(wide_x[groups.tokens] if gather else wide_x, wide_weights.mT)

@@ -23,6 +23,7 @@ from megatron_fp4_kernels.attention import (
     packed_attention,
     paged_attention,
 )
+from megatron_fp4_kernels.attention import launch as attention_launch
 from megatron_fp4_kernels.backend import KernelPath, choose_path
 from megatron_fp4_kernels.combine import combine
 from megatron_fp4_kernels.fp8 import to_fp8
@@ -36,6 +37,7 @@ from megatron_fp4_kernels.grouping import group_by_expert
 from megatron_fp4_kernels.linear import linear
 from megatron_fp4_kernels.logprobs import logit_gradient, token_logprobs
 from megatron_fp4_kernels.quantize import dequantize, quantize
+from megatron_fp4_kernels.residual import add_residual
 from megatron_fp4_kernels.rms_norm import rms_norm
 from megatron_fp4_kernels.rope import rope
 from megatron_fp4_kernels.routing import route
@@ -64,6 +66,7 @@ def only_compile(architecture):
         )
 
     JITFunction.run = compile_kernel
+    attention_launch.is_hopper = lambda device: architecture == 90
     choose_path(KernelPath.BF16_CORES if architecture < 100 else KernelPath.FP4_CORES)
     return kernels
 
@@ -77,7 +80,7 @@ def run_experts(tokens):
     weights = empty_weights((2, 1536, 2048), CPU, fp4_activations=True)
     weights.quantize_from(zeros(*weights.shape))
     weights_only = empty_weights(weights.shape, CPU, fp4_activations=False)
-    for tile_rows in (*tiles.STREAMED_ROWS, tiles.TILED_ROWS * 2):
+    for tile_rows in (*tiles.STREAMED_ROWS, tiles.TILED_ROWS * 2, 4 * tiles.STREAMED_FP4_ROWS):
         groups = group_by_expert(ids, 2, expected_rows=tile_rows)
         gate_up = grouped_gemm(quantize(x), weights, groups, gather=True)
         grouped_gemm(x, weights_only, groups, gather=True)
@@ -112,6 +115,7 @@ def run_attention(tokens):
 def run_dense(tokens):
     x = zeros(tokens, 2048).requires_grad_()
     rms_norm(x, zeros(2048).requires_grad_(), 1e-6)[0].sum().backward()
+    add_residual(x, x, 0.5)
     for rows, columns in product(
         (tokens // 256, tokens // 32, tokens // 8, tokens), (128, 2048, 5120)
     ):
@@ -137,6 +141,8 @@ if __name__ == "__main__":
         )
         widths = re.findall(r"xbf16, #ttg.dot_op<[^>]*kWidth = (\d+)", kernel.asm["ttgir"])
         report = {"name": name, "shared": kernel.metadata.shared, "k_widths": sorted(set(widths))}
+        first_access = re.search(r"griddepcontrol.wait|\S+\.global", kernel.asm["ptx"])[0]
+        report["races"] = kernel.metadata.launch_pdl and first_access != "griddepcontrol.wait"
         print(
             json.dumps(
                 report | {"recompiled": key not in known, "instructions": sorted(set(instructions))}

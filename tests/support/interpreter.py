@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.tools import ragged_tma
@@ -158,6 +159,7 @@ def mend():
     interpreter._patch_lang_tensor = patch_index
     interpreter._patch_lang = patch_once
     interpreter.TritonSemantic.dot_scaled = wrap_formats
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # Kernels never overlap here.
     ragged_tma.store_ragged = store_ragged
     InterpreterBuilder.binary_op = bf16_aware_op
     InterpreterBuilder.get_bf16 = lambda self, x: TensorHandle(

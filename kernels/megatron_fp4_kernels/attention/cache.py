@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import uses_reference
+from ..overlap import await_inputs
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,14 @@ def append_to_cache(qkv: Tensor, cache: PagedCache, pages: Tensor, slots: Tensor
         cache.keys[pages, slots], cache.values[pages, slots] = qkv[:, :, -2], qkv[:, :, -1]
         return
     _append_to_cache[qkv.shape[:2]](
-        qkv, cache.addresses, pages, slots, cache.keys.shape[1], *qkv.shape[1:], num_warps=1
+        qkv,
+        cache.addresses,
+        pages,
+        slots,
+        cache.keys.shape[1],
+        *qkv.shape[1:],
+        num_warps=1,
+        launch_pdl=True,
     )
 
 
@@ -43,6 +51,7 @@ def _append_to_cache(
     qkv: tl.tensor, addresses: tl.tensor, pages: tl.tensor, slots: tl.tensor,
     PAGE: tl.constexpr, KV_HEADS: tl.constexpr, SLOTS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token, head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, D)
     source = qkv + ((token * KV_HEADS + head) * SLOTS + SLOTS - 2) * D + d
     row = tl.load(pages + token).to(tl.int64) * PAGE + tl.load(slots + token)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
+from ..overlap import admit_next_kernel, await_inputs
 from ..tiles import tuning
 from .cache import PagedCache, cache_pointer
 from .sequences import Sequences
@@ -45,7 +46,7 @@ def attention_forward(
     _attention[(jobs * kv_heads,)](
         qkv, memory, pages, work, sequences.starts, sequences.contexts, out, log_totals,
         tokens, most_pages, scale * math.log2(math.e), kv_heads, queries, head_dim, page_size,
-        tile.rows, tile.columns, **tile.launch, enable_fp_fusion=False,
+        tile.rows, tile.columns, **tile.launch, enable_fp_fusion=False, launch_pdl=True,
     )  # fmt: skip
     return out
 
@@ -91,6 +92,7 @@ def _attention(
     QUERIES: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program's rows are (token, query) pairs of one KV head, so they share each key block."""
+    await_inputs(BRIEF=False)
     job, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     if work is None:
         sequence, tile = job, 0
@@ -126,6 +128,7 @@ def _attention(
         q, total, top, mass, position, memory, pages, start, context, head, diagonal, end,
         SCALE, KV_HEADS, QUERIES, D, PAGE, BN, True,
     )  # fmt: skip
+    admit_next_kernel()
 
     target = out + ((token * KV_HEADS + head) * QUERIES + query)[:, None] * D + d
     tl.store(target, total * (1.0 / mass)[:, None], real[:, None])
