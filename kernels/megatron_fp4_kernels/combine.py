@@ -21,8 +21,9 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> T
         return combine_reference(rows, positions, weights)
     (tokens, top_k), width = positions.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
+    # With its default of 32 registers, ptxas fetches the rows a few at a time.
     _combine[(tokens, triton.cdiv(width, _COLUMNS))](
-        rows, positions, weights, out, top_k, width, _COLUMNS, launch_pdl=True
+        rows, positions, weights, out, top_k, width, _COLUMNS, launch_pdl=True, maxnreg=64
     )
     return out
 

@@ -43,10 +43,14 @@ def start(layout: ParallelConfig) -> None:
 
 
 def leave() -> None:
-    """End an orderly run. Every rank must call this."""
+    """End an orderly run. Every rank must call this. Another may then `start`."""
+    global _layout
     if dist.is_initialized():
         _drop_graphs()
+        parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
+        _layout = None
+        _host_group.cache_clear()
 
 
 def new_graph() -> torch.cuda.CUDAGraph:

@@ -1,4 +1,6 @@
 import pytest
+import torch.distributed as dist
+from megatron.core import parallel_state
 
 from megatron_fp4.config import ParallelConfig
 from megatron_fp4.parallel import world
@@ -22,3 +24,11 @@ def test_live_graphs_are_dropped_before_their_process_groups(monkeypatch, ending
         monkeypatch.setattr(world, "_layout", None)
         world.start(ParallelConfig())
     assert events[:2] == ["graph", "group"]
+
+
+def test_a_process_can_start_again_after_leaving():
+    world.start(ParallelConfig())
+    world.leave()
+    world.start(ParallelConfig())
+    assert dist.get_rank(parallel_state.get_pipeline_model_parallel_group()) == 0
+    assert dist.get_rank(world._host_group()) == 0
