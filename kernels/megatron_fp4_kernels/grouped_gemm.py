@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from .backend import KernelPath, kernel_path, uses_reference
+from .backend import KernelPath, is_hopper, kernel_path, uses_reference
 from .fp8 import Fp8Rows
 from .gemm_native import native_gemm
 from .gemm_streamed import streamed_gemm
 from .gemm_tiled import add_weight_gradient, tiled_gemm
 from .grouping import Groups
+from .hopper.gemm import hopper_gemm
 from .nvfp4 import Quantized
 from .quantize import unpack
 from .shift_mask import ShiftMaskWeights
-from .tiles import STREAMED_FP4_ROWS, TILED_ROWS, tuning
+from .tiles import TILED_ROWS, tuning
 from .weights import FP8_DIVISOR, CachedWeights, PackedWeights, RowMajorWeights
 
 Rows = Tensor | Quantized
@@ -51,8 +52,11 @@ def grouped_gemm(x: Rows, weights: Weights, groups: Groups, *, gather: bool = Fa
         native_gemm(x, weights, out, tiles.native_fp4[groups.tile_rows], groups.tiles, index)
         return out
     values, row_scales = _operand(x)
-    streams = isinstance(weights, PackedWeights) and groups.mean_rows <= STREAMED_FP4_ROWS
-    if groups.tile_rows == TILED_ROWS and not streams:
+    many_rows = groups.tile_rows == TILED_ROWS
+    if many_rows and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
+        hopper_gemm(values, weights, out, groups.tiles, index, row_scales)
+    elif many_rows:
+        # With many rows to an expert, unpacking its weights once beats doing so for each tile.
         matrices, expert_scales = _operand(weights)
         tiled_gemm(values, matrices, out, groups.tiles, index, row_scales, expert_scales)
     else:

@@ -11,7 +11,7 @@ from .backend import uses_reference
 from .overlap import await_inputs
 from .tiles import rows_per_tile
 
-_SEGMENT = 2048
+_SEGMENT, _DECODE_SEGMENT = 2048, 512
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Groups:
     slots, tokens: [rows] int32, each row's flat slot and its token; 0 in spare rows.
     tiles: [most tiles, 4] int32, the (expert, first row, rows, tiles in use) of each GEMM tile,
         of up to `tile_rows` rows. Unused tiles have no rows. The references need none.
-    mean_rows: how many rows an expert usually has. It picks the GEMM's kernel and tile.
     """
 
     offsets: Tensor
@@ -31,11 +30,7 @@ class Groups:
     slots: Tensor
     tokens: Tensor
     tiles: Tensor | None = None
-    mean_rows: float = 0
-
-    @property
-    def tile_rows(self) -> int:
-        return rows_per_tile(self.mean_rows)
+    tile_rows: int = 0
 
     @property
     def rows(self) -> int:
@@ -53,17 +48,16 @@ def group_by_expert(
     """Group `expert_ids` [tokens, top_k] int32, where -1 means no expert here.
 
     `rows` bounds the slots that have an expert (default: all). `expected_rows`, how many usually
-    do, only picks kernels and tiles.
+    do, only picks the tile height.
     """
     rows = expert_ids.numel() if rows is None else rows
     if uses_reference(expert_ids):
         return group_by_expert_reference(expert_ids, experts, rows)
-    mean_rows = (expected_rows or rows) / experts
-    tile_rows = rows_per_tile(mean_rows)
+    tile_rows = rows_per_tile(expected_rows or rows, experts)
     most_tiles = max(min(rows, rows // tile_rows + experts), 1)
     new = expert_ids.new_empty
     groups = Groups(
-        new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4), mean_rows
+        new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4), tile_rows
     )
     slots = expert_ids.numel()
     segments, bins = max(triton.cdiv(slots, _SEGMENT), 1), triton.next_power_of_2(max(experts, 32))
@@ -73,8 +67,8 @@ def group_by_expert(
         _count_slots[(segments,)](expert_ids, counts, slots, bins, _SEGMENT, launch_pdl=True)
     _place_slots[(experts, segments)](
         expert_ids, counts, groups.offsets, groups.positions, groups.slots, groups.tokens,
-        groups.tiles, slots, rows, most_tiles, tile_rows, expert_ids.shape[1], bins, _SEGMENT,
-        num_warps=8, launch_pdl=True,
+        groups.tiles, slots, rows, most_tiles, tile_rows, expert_ids.shape[1], bins,
+        _DECODE_SEGMENT if slots <= _DECODE_SEGMENT else _SEGMENT, num_warps=8, launch_pdl=True,
     )  # fmt: skip
     return groups
 

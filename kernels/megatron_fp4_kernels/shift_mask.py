@@ -77,9 +77,8 @@ def tile_rows(expert: tl.tensor, n: tl.tensor, N: tl.constexpr, K: tl.constexpr)
 
 
 @triton.jit
-def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """The unpacked values over 256 of tile rows `rows`, as [rows, 128] BF16."""
-    ROWS: tl.constexpr = rows.shape[0]
+def unpack_codes(words: tl.tensor) -> tl.tensor:
+    """Rows of a tile's `words` as [rows, 8, 16] BF16."""
     first, second, third, fourth = tl.inline_asm_elementwise(
         """{.reg .b32 t, u;
         and.b32 $0, $4, 0x81C081C0;
@@ -89,20 +88,31 @@ def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.ten
         shr.b32 t, $4, 5; and.b32 t, t, 0x01000100; or.b32 u, u, t;
         shr.b32 t, $4, 4; and.b32 t, t, 0x00C000C0; or.b32 $3, u, t;}""",
         "=&r,=&r,=&r,=&r,r",
-        [tl.load(words + rows[:, None] * 32 + tl.arange(0, 32)[None, :])],
+        [words],
         (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
     )  # fmt: skip
-    scale = tl.inline_asm_elementwise(
+    quarters = tl.join(tl.join(first, second), tl.join(third, fourth))
+    return tl.reshape(tl.permute(quarters, (0, 3, 2, 1)), (words.shape[0], 8, 16))
+
+
+@triton.jit
+def unpack_scales(scales: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
         """{.reg .b32 t, u;
         prmt.b32 t, $2, 0, 0x4140; prmt.b32 u, $2, 0, 0x4342;
         mad.lo.u32 $0, t, 16, 0x70007000; mad.lo.u32 $1, u, 16, 0x70007000;}""",
         "=r,=r,r",
-        [tl.load(scales + rows[:, None] * 8 + tl.arange(0, 8)[None, :])],
+        [scales],
         tl.bfloat16, True, 4,
     )  # fmt: skip
-    quarters = tl.join(tl.join(first, second), tl.join(third, fourth))
-    codes = tl.reshape(tl.permute(quarters, (0, 3, 2, 1)), (ROWS, 8, 16))
-    values = tl.reshape(codes * scale[:, :, None], (ROWS, 128))
+
+
+@triton.jit
+def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The unpacked values over 256 of tile rows `rows`, as [rows, 128] BF16."""
+    codes = unpack_codes(tl.load(words + rows[:, None] * 32 + tl.arange(0, 32)[None, :]))
+    scale = unpack_scales(tl.load(scales + rows[:, None] * 8 + tl.arange(0, 8)[None, :]))
+    values = tl.reshape(codes * scale[:, :, None], (rows.shape[0], 128))
     if not cuda_capability_geq(9) or cuda_capability_geq(12):
         # For `mma.sync`, Triton reorders K across groups of 16 if it can trace an operand to a
         # narrow load. That would change the bits, so the trace ends here.

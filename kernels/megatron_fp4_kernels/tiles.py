@@ -9,11 +9,9 @@ import triton
 
 # Attention folds keys in blocks of this size at fixed absolute positions.
 KEY_BLOCK = 64
-# Grouped GEMMs stream the weights past up to 64 rows. With taller tiles they tile both operands.
+# Grouped GEMMs stream the weights past up to 64 rows. From this many on they tile both operands.
 TILED_ROWS = 128
 STREAMED_ROWS = (16, 32, 64)
-# Packed weights stream up to this many rows an expert, as tiling must first unpack them all.
-STREAMED_FP4_ROWS = 1024
 
 
 class Tile(NamedTuple):
@@ -59,7 +57,6 @@ ROOMY = Tuning(
         16: Tile(16, 128, 128, 4, 3),
         32: Tile(32, 128, 128, 4, 4),
         64: Tile(64, 128, 128, 8, 3),
-        TILED_ROWS: Tile(TILED_ROWS, 128, 128, 4, 2),
     },
     streamed_bf16={rows: Tile(rows, 64, 128, 4, 4) for rows in STREAMED_ROWS},
     native_fp4=_NATIVE,
@@ -82,7 +79,7 @@ ROOMY = Tuning(
 
 # For cards with 99 KiB. These fit, and have not been tuned.
 COMPACT = Tuning(
-    streamed_fp4={rows: Tile(rows, 64, 128, 4, 3) for rows in (*STREAMED_ROWS, TILED_ROWS)},
+    streamed_fp4={rows: Tile(rows, 64, 128, 4, 3) for rows in STREAMED_ROWS},
     streamed_bf16={rows: Tile(rows, 64, 64, 4, 4) for rows in STREAMED_ROWS},
     native_fp4=_NATIVE,
     dense=[(64, _ANY, Tile(16, 32, 128, 2, 4)), (_ANY, 256, Tile(64, 32, 64, 4, 4))],
@@ -107,8 +104,9 @@ def tuning(device: torch.device) -> Tuning:
     return ROOMY if shared_memory(device) >= 227 * 1024 else COMPACT
 
 
-def rows_per_tile(mean: float) -> int:
+def rows_per_tile(rows: int, experts: int) -> int:
     """The tile height that fits most experts' rows in one tile, if they are spread evenly."""
+    mean = rows / experts
     if mean > 96:
         return TILED_ROWS
     return next((height for height in STREAMED_ROWS if 2 * mean <= height), STREAMED_ROWS[-1])

@@ -69,7 +69,7 @@ def test_grouping_sorts_slots_stably_by_expert(path, tokens, top_k, experts):
 @pytest.mark.parametrize("recipe", ["w4a4", "w4a16", "bf16"])
 @pytest.mark.parametrize(("columns", "depth"), SHAPES)
 def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
-    fp4_path, columns, depth, recipe, gather
+    monkeypatch, fp4_path, columns, depth, recipe, gather
 ):
     ids, real = ragged_ids(), sum(COUNTS)
     x = randn(len(ids) if gather else ids.numel(), depth)
@@ -77,8 +77,11 @@ def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
     x[real:] = torch.nan
     x, weights, wide_x, wide_weights = operands(recipe, x, matrices)
     outputs = []
-    for mean_rows in (8, 16, 32, 200, 2000) if GPU else (8, 200, 2000):
+    for mean_rows in (8, 16, 32, 200) if GPU else (8, 32, 200):
         groups = groups_with_tiles_of(ids, mean_rows)
+        outputs.append(grouped_gemm(x, weights, groups, gather=gather)[:real])
+    if GPU:
+        monkeypatch.setattr("megatron_fp4_kernels.grouped_gemm.is_hopper", lambda device: False)
         outputs.append(grouped_gemm(x, weights, groups, gather=gather)[:real])
     expected = per_expert(wide_x[groups.tokens] if gather else wide_x, wide_weights.mT)
     assert relative_error(outputs[0], expected) < BF16_ROUNDING / 2

@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from megatron_fp4_kernels import grouped_gemm as expert_gemms
 from megatron_fp4_kernels import tiles
 from megatron_fp4_kernels.attention import (
     PagedCache,
@@ -66,7 +67,7 @@ def only_compile(architecture):
         )
 
     JITFunction.run = compile_kernel
-    attention_launch.is_hopper = lambda device: architecture == 90
+    attention_launch.is_hopper = expert_gemms.is_hopper = lambda device: architecture == 90
     choose_path(KernelPath.BF16_CORES if architecture < 100 else KernelPath.FP4_CORES)
     return kernels
 
@@ -80,7 +81,7 @@ def run_experts(tokens):
     weights = empty_weights((2, 1536, 2048), CPU, fp4_activations=True)
     weights.quantize_from(zeros(*weights.shape))
     weights_only = empty_weights(weights.shape, CPU, fp4_activations=False)
-    for tile_rows in (*tiles.STREAMED_ROWS, tiles.TILED_ROWS * 2, 4 * tiles.STREAMED_FP4_ROWS):
+    for tile_rows in (*tiles.STREAMED_ROWS, tiles.TILED_ROWS * 2):
         groups = group_by_expert(ids, 2, expected_rows=tile_rows)
         gate_up = grouped_gemm(quantize(x), weights, groups, gather=True)
         grouped_gemm(x, weights_only, groups, gather=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backend import is_hopper, uses_reference
-from . import hopper
+from ..hopper import attention as hopper
 from .backward import attention_backward
 from .cache import PagedCache
 from .forward import attention_forward

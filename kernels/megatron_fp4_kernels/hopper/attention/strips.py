@@ -11,10 +11,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ...attention.sequences import Sequences
 from ...backend import multiprocessors
 from ...tiles import KEY_BLOCK
-from ..sequences import Sequences
-from .ring import BLOCK, Ring, Span, fill, product_layout
+from .. import warp_groups as wg
+from .blocks import (
+    fill,
+)
 
 
 class Schedule(NamedTuple):
@@ -27,7 +30,7 @@ class Schedule(NamedTuple):
 
 class Job(NamedTuple):
     sequence: gl.tensor
-    span: Span
+    span: wg.Span
     kv_head: gl.tensor
     first_strip: gl.tensor
     key_blocks: gl.tensor
@@ -58,7 +61,7 @@ def job_of(schedule: Schedule, round_: gl.tensor) -> Job:
     entry = schedule.work + index // schedule.KV_HEADS * 2
     sequence, first_strip = gl.load(entry), 2 * gl.load(entry + 1)
     start = gl.load(schedule.starts + sequence)
-    span = Span(start, gl.load(schedule.starts + sequence + 1) - start)
+    span = wg.Span(start, gl.load(schedule.starts + sequence + 1) - start)
     key_blocks = (first_strip + 1) // schedule.QUERIES + 1
     return Job(sequence, span, index % schedule.KV_HEADS, first_strip, key_blocks)
 
@@ -75,7 +78,7 @@ def strip_of(
 
 @gluon.jit
 def fill_strips(
-    ring: Ring, turn: gl.tensor, schedule: Schedule, job: Job,
+    ring: wg.Ring, turn: gl.tensor, schedule: Schedule, job: Job,
     source: tma.tensor_descriptor, SPARE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     first, second = strip_of(schedule, job, 0, SPARE), strip_of(schedule, job, 1, SPARE)
@@ -84,15 +87,9 @@ def fill_strips(
 
 @gluon.jit
 def fill_keys(
-    ring: Ring, turn: gl.tensor, schedule: Schedule, job: Job, qkv: tma.tensor_descriptor
+    ring: wg.Ring, turn: gl.tensor, schedule: Schedule, job: Job, qkv: tma.tensor_descriptor
 ) -> gl.tensor:
     key = job.kv_head * (schedule.QUERIES + 2) + schedule.QUERIES
     for block in range(job.key_blocks):
         turn = fill(ring, turn, job.span, (qkv, block, key), (qkv, block, key + 1))
     return turn
-
-
-@gluon.jit
-def positions(block: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
-    """Of the tokens of `block`, laid out as that axis of the scores."""
-    return block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1 - AXIS, product_layout(BLOCK)))

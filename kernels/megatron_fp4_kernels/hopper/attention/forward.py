@@ -1,28 +1,25 @@
-"""The packed forward. A row does the arithmetic of `..forward` in order, and so has its bits."""
+"""The packed forward. It does its portable twin's arithmetic in order, and so has its bits."""
 
 import math
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from ..sequences import Sequences
-from .ring import (
+from ...attention.sequences import Sequences
+from .. import warp_groups as wg
+from .blocks import (
     BLOCK,
-    LAUNCH,
     WORKER_REGISTERS,
     WORKER_WARPS,
-    Ring,
-    await_stage,
     block_descriptor,
     block_of,
-    left_layout,
-    new_blocks,
-    new_ring,
-    product_layout,
-    release,
-    store_block,
+    new_block_ring,
+    positions,
+    start_scores,
+    start_sum,
+    store,
     take,
 )
 from .strips import (
@@ -31,7 +28,6 @@ from .strips import (
     fill_strips,
     job_of,
     plan_strips,
-    positions,
     rounds,
     strip_of,
 )
@@ -47,7 +43,7 @@ def attention_forward(
     grid, schedule = plan_strips(qkv, sequences)
     _packed_attention[grid](
         block_descriptor(qkv), block_descriptor(out), log_totals, tokens, *schedule,
-        kv_heads, slots - 2, scale * math.log2(math.e), **LAUNCH, enable_fp_fusion=False,
+        kv_heads, slots - 2, scale * math.log2(math.e), **wg.LAUNCH, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
@@ -59,7 +55,7 @@ def _packed_attention(
     KV_HEADS: gl.constexpr, QUERIES: gl.constexpr, SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
     schedule = Schedule(work, starts, jobs, KV_HEADS, QUERIES)
-    ring, staging = new_ring(qkv, _STAGES), new_blocks(out, 2)
+    ring, staging = new_block_ring(qkv, _STAGES), wg.new_blocks(out, 2)
     gl.warp_specialize(
         [
             (_attend, (ring, schedule, staging, out, log_totals, tokens, SCALE, 0)),
@@ -72,29 +68,12 @@ def _packed_attention(
 
 
 @gluon.jit
-def _load(ring: Ring, schedule: Schedule, qkv: tma.tensor_descriptor) -> None:
+def _load(ring: wg.Ring, schedule: Schedule, qkv: tma.tensor_descriptor) -> None:
     turn = 0
     for round_ in range(rounds(schedule)):
         job = job_of(schedule, round_)
         turn = fill_strips(ring, turn, schedule, job, qkv, 2)
         turn = fill_keys(ring, turn, schedule, job, qkv)
-
-
-@gluon.jit
-def _start_scores(ring: Ring, turn: gl.tensor, q: gl.tensor) -> gl.tensor:
-    await_stage(ring, turn)
-    unused = gl.zeros((BLOCK, BLOCK), gl.float32, product_layout(BLOCK))
-    keys = block_of(ring, turn, 0).permute((1, 0))
-    return warpgroup_mma(q, keys, unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _start_sum(
-    ring: Ring, turn: gl.tensor, total: gl.tensor, terms: gl.tensor
-) -> tuple[gl.tensor, gl.tensor]:
-    """Also returns the left operand, whose registers are in use until the sum is awaited."""
-    weights = gl.convert_layout(terms.to(gl.bfloat16), left_layout(total.shape[1]), True)
-    return warpgroup_mma(weights, block_of(ring, turn, 1), total, is_async=True), weights
 
 
 @gluon.jit
@@ -114,13 +93,13 @@ def _softmax(
 
 @gluon.jit
 def _attend(
-    ring: Ring, schedule: Schedule, staging: gl.shared_memory_descriptor,
+    ring: wg.Ring, schedule: Schedule, staging: gl.shared_memory_descriptor,
     out: tma.tensor_descriptor, log_totals: gl.tensor, tokens: gl.tensor,
     SCALE: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     D: gl.constexpr = out.block_shape[3]
-    ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK))
-    OUT_ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(D))
+    ROWS: gl.constexpr = gl.SliceLayout(1, wg.product_layout(BLOCK))
+    OUT_ROWS: gl.constexpr = gl.SliceLayout(1, wg.product_layout(D))
     turn = 0
     for round_ in range(rounds(schedule)):
         job = job_of(schedule, round_)
@@ -128,30 +107,32 @@ def _attend(
         q = take(ring, turn, GROUP)
         turn += 1
 
-        scores, q = warpgroup_mma_wait(0, (_start_scores(ring, turn, q), q))
+        wg.await_stage(ring, turn)
+        scores, q = warpgroup_mma_wait(0, (start_scores(q, block_of(ring, turn, 0)), q))
         top = gl.full((BLOCK,), -float("inf"), gl.float32, ROWS)
         terms, _, top, mass = _softmax(scores, top, gl.zeros_like(top), block, 0, SCALE, True)
-        total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
+        total = gl.zeros((BLOCK, D), gl.float32, wg.product_layout(D))
         diagonal = gl.maximum(block, 1)
         for masked in gl.static_range(2):
             # A block's softmax runs while the block before it is multiplied by its values.
             for keys in range(diagonal if masked else 1, job.key_blocks if masked else diagonal):
-                pending = _start_scores(ring, turn + 1, q)
-                summing, weights = _start_sum(ring, turn, total, terms)
+                wg.await_stage(ring, turn + 1)
+                pending = start_scores(q, block_of(ring, turn + 1, 0))
+                summing, weights = start_sum(terms, block_of(ring, turn, 1), total)
                 scores = warpgroup_mma_wait(1, (pending,))
                 terms, decay, top, mass = _softmax(scores, top, mass, block, keys, SCALE, masked)
                 total, weights, terms = warpgroup_mma_wait(0, (summing, weights, terms))
-                release(ring, turn)
+                wg.release(ring, turn)
                 turn += 1
                 total *= gl.convert_layout(decay, OUT_ROWS, True)[:, None]
-        total, weights = warpgroup_mma_wait(0, _start_sum(ring, turn, total, terms))
-        tma.store_wait(0)
-        release(ring, turn)
+        total = warpgroup_mma_wait(0, start_sum(terms, block_of(ring, turn, 1), total))[0]
+        wg.release(ring, turn)
         turn += 1
 
+        wg.await_stores()
         total *= gl.convert_layout(1.0 / mass, OUT_ROWS, True)[:, None]
-        store_block(out, job.span, block, head, staging.index(GROUP), total)
+        store(out, job.span, block, head, staging.index(GROUP), total)
         row = positions(block, 0)
         target = log_totals + head * tokens + job.span.start + row
         gl.store(target, top + gl.log2(mass), row < job.span.length)
-    tma.store_wait(0)
+    wg.await_stores()

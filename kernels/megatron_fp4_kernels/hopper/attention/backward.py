@@ -1,17 +1,20 @@
-"""The backward's two passes, as in `..backward`. Neither uses atomics."""
+"""The backward's two passes, as in its portable twin. Neither uses atomics."""
 
 import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ...attention.backward import empty_row_terms
+from ...attention.sequences import Sequences
 from ...backend import multiprocessors
 from ...tiles import KEY_BLOCK
-from ..backward import empty_row_terms
-from ..sequences import Sequences
+from .. import warp_groups as wg
+from .blocks import (
+    block_descriptor,
+)
 from .key_gradient import key_value_gradient
 from .query_gradient import query_gradient
-from .ring import LAUNCH, block_descriptor
 from .strips import plan_strips
 
 
@@ -24,7 +27,7 @@ def attention_backward(
     grid, schedule = plan_strips(qkv, sequences)
     query_gradient[grid](
         *map(block_descriptor, (qkv, out, grad, qkv_grad)), log_totals, row_terms,
-        tokens, row_terms.shape[1], *schedule, *shape, **LAUNCH,
+        tokens, row_terms.shape[1], *schedule, *shape, **wg.LAUNCH,
     )  # fmt: skip
 
     shares = _shares(qkv, sequences)
@@ -35,7 +38,7 @@ def attention_backward(
         block_descriptor(qkv), block_descriptor(grad),
         TensorDescriptor.from_tensor(row_terms, [1, KEY_BLOCK], unswizzled),
         block_descriptor(target), work, sequences.starts, shares, target.shape[-2],
-        *shape, **LAUNCH,
+        *shape, **wg.LAUNCH,
     )  # fmt: skip
     if shares > 1:
         torch.sum(target, 2, out=qkv_grad[:, :, -2:])

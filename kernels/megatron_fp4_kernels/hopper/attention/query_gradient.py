@@ -2,25 +2,23 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from ..backward import LOG2_E, padded_start
-from .ring import (
+from ...attention.backward import LOG2_E, padded_start
+from .. import warp_groups as wg
+from .blocks import (
     BLOCK,
     WORKER_REGISTERS,
     WORKER_WARPS,
-    Ring,
-    await_stage,
     block_of,
-    left_layout,
-    new_blocks,
-    new_ring,
-    product_layout,
-    release,
-    store_block,
+    new_block_ring,
+    positions,
+    start_scores,
+    start_sum,
+    store,
     take,
 )
-from .strips import Schedule, fill_keys, fill_strips, job_of, positions, rounds, strip_of
+from .strips import Schedule, fill_keys, fill_strips, job_of, rounds, strip_of
 
 _STAGES = gl.constexpr(6)
 
@@ -33,7 +31,7 @@ def query_gradient(
     KV_HEADS: gl.constexpr, QUERIES: gl.constexpr, SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
     schedule = Schedule(work, starts, jobs, KV_HEADS, QUERIES)
-    ring, staging = new_ring(qkv, _STAGES), new_blocks(qkv_grad, 2)
+    ring, staging = new_block_ring(qkv, _STAGES), wg.new_blocks(qkv_grad, 2)
     terms = (log_totals, tokens, row_terms, padded)
     gl.warp_specialize(
         [
@@ -48,7 +46,7 @@ def query_gradient(
 
 @gluon.jit
 def _load(
-    ring: Ring, schedule: Schedule,
+    ring: wg.Ring, schedule: Schedule,
     qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, grad: tma.tensor_descriptor,
 ) -> None:  # fmt: skip
     turn = 0
@@ -62,12 +60,11 @@ def _load(
 
 @gluon.jit
 def _differentiate(
-    ring: Ring, schedule: Schedule, staging: gl.shared_memory_descriptor,
+    ring: wg.Ring, schedule: Schedule, staging: gl.shared_memory_descriptor,
     qkv_grad: tma.tensor_descriptor, terms: gl.tuple, SCALE: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     D: gl.constexpr = qkv_grad.block_shape[3]
     log_totals, tokens, row_terms, padded = terms
-    unused = gl.zeros((BLOCK, BLOCK), gl.float32, product_layout(BLOCK))
     turn = 0
     for round_ in range(rounds(schedule)):
         job = job_of(schedule, round_)
@@ -84,26 +81,23 @@ def _differentiate(
         gl.store(target, log_total, real)
         gl.store(target + padded, delta, real)
 
-        total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
+        total = gl.zeros((BLOCK, D), gl.float32, wg.product_layout(D))
         for masked in gl.static_range(2):
             for keys in range(block if masked else 0, job.key_blocks if masked else block):
-                await_stage(ring, turn)
+                wg.await_stage(ring, turn)
                 k, v = block_of(ring, turn, 0), block_of(ring, turn, 1)
-                first = warpgroup_mma(q, k.permute((1, 0)), unused, use_acc=False, is_async=True)
-                second = warpgroup_mma(
-                    incoming, v.permute((1, 0)), unused, use_acc=False, is_async=True
-                )
+                first = start_scores(q, k)
+                second = start_scores(incoming, v)
                 scores = warpgroup_mma_wait(1, (first,))
                 weights = gl.exp2(scores * (SCALE * LOG2_E) - log_total[:, None])
                 if masked:
                     weights = gl.where(positions(keys, 1)[None, :] <= row[:, None], weights, 0.0)
                 weight_grad, weights = warpgroup_mma_wait(0, (second, weights))
-                score_grad = (weights * (weight_grad - delta[:, None])).to(gl.bfloat16)
-                total = warpgroup_mma(gl.convert_layout(score_grad, left_layout(D), True), k, total)
-                release(ring, turn)
+                score_grad = weights * (weight_grad - delta[:, None])
+                total = warpgroup_mma_wait(0, start_sum(score_grad, k, total))[0]
+                wg.release(ring, turn)
                 turn += 1
-        tma.store_wait(0)
-        gl.thread_barrier()
+        wg.await_stores()
         slot = strip_of(schedule, job, GROUP, 2)[1]
-        store_block(qkv_grad, job.span, block, slot, staging.index(GROUP), total * SCALE)
-    tma.store_wait(0)
+        store(qkv_grad, job.span, block, slot, staging.index(GROUP), total * SCALE)
+    wg.await_stores()

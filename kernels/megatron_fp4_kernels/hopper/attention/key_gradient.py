@@ -7,26 +7,22 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from ..backward import LOG2_E, padded_start
-from .ring import (
+from ...attention.backward import LOG2_E, padded_start
+from .. import warp_groups as wg
+from .blocks import (
     BLOCK,
     WORKER_REGISTERS,
     WORKER_WARPS,
-    Ring,
-    Span,
-    await_stage,
     block_of,
     fill,
-    left_layout,
-    new_ring,
-    product_layout,
-    release,
-    stage_of,
-    store_block,
+    new_block_ring,
+    positions,
+    start_scores,
+    start_sum,
+    store,
 )
-from .strips import positions
 
 _STAGES = gl.constexpr(4)
 
@@ -34,7 +30,7 @@ _STAGES = gl.constexpr(4)
 class _Job(NamedTuple):
     """Two blocks of keys, and `heads` of their KV head's query heads from `first_query` on."""
 
-    span: Span
+    span: wg.Span
     kv_head: gl.tensor
     first_block: gl.tensor
     first_query: gl.tensor
@@ -54,11 +50,11 @@ def key_value_gradient(
     part = gl.program_id(0) % (KV_HEADS * shares)
     sequence, first_block = gl.load(entry), 2 * gl.load(entry + 1)
     start = gl.load(starts + sequence)
-    span, heads = Span(start, gl.load(starts + sequence + 1) - start), QUERIES // shares
+    span, heads = wg.Span(start, gl.load(starts + sequence + 1) - start), QUERIES // shares
     steps = (gl.cdiv(span.length, BLOCK) - first_block) * heads
     job = _Job(span, part // shares, first_block, part % shares * heads, heads, steps)
 
-    own, ring = new_ring(qkv, 2), new_ring(qkv, _STAGES)
+    own, ring = new_block_ring(qkv, 2), new_block_ring(qkv, _STAGES)
     terms = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, 1, BLOCK], row_terms.layout)
     slot, terms_start = (part + 1) * slots - 2, padded_start(start, sequence)
     gl.warp_specialize(
@@ -79,7 +75,7 @@ def _query_block(job: _Job, step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _load(
-    own: Ring, ring: Ring, terms: gl.shared_memory_descriptor, job: _Job,
+    own: wg.Ring, ring: wg.Ring, terms: gl.shared_memory_descriptor, job: _Job,
     qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_terms: tma.tensor_descriptor,
     terms_start: gl.tensor, QUERIES: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -92,7 +88,7 @@ def _load(
         head = job.kv_head * QUERIES + job.first_query + step % job.heads
         queries = (qkv, block, head + 2 * job.kv_head)
         fill(ring, step, job.span, queries, (grad, block, head), 2 * row_terms.block_type.nbytes)
-        stage = stage_of(ring, step)[0]
+        stage = wg.stage_of(ring, step)
         for term in gl.static_range(2):
             tma.async_copy_global_to_shared(
                 row_terms, [2 * head + term, terms_start + block * BLOCK],
@@ -102,43 +98,36 @@ def _load(
 
 @gluon.jit
 def _differentiate(
-    own: Ring, ring: Ring, terms: gl.shared_memory_descriptor, job: _Job,
+    own: wg.Ring, ring: wg.Ring, terms: gl.shared_memory_descriptor, job: _Job,
     target: tma.tensor_descriptor, slot: gl.tensor, SCALE: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     D: gl.constexpr = target.block_shape[3]
     group, block = gl.to_tensor(GROUP), job.first_block + GROUP
-    unused = gl.zeros((BLOCK, BLOCK), gl.float32, product_layout(BLOCK))
-    k_total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
-    v_total = gl.zeros((BLOCK, D), gl.float32, product_layout(D))
-    await_stage(own, group)
+    k_total = gl.zeros((BLOCK, D), gl.float32, wg.product_layout(D))
+    v_total = gl.zeros((BLOCK, D), gl.float32, wg.product_layout(D))
+    wg.await_stage(own, group)
     k, v = block_of(own, group, 0), block_of(own, group, 1)
     diagonal = gl.maximum(job.steps - (GROUP + 1) * job.heads, 0)
     for masked in gl.static_range(2):
         for step in range(diagonal if masked else 0, job.steps if masked else diagonal):
-            await_stage(ring, step)
+            wg.await_stage(ring, step)
             q, incoming = block_of(ring, step, 0), block_of(ring, step, 1)
-            first = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
-            second = warpgroup_mma(
-                v, incoming.permute((1, 0)), unused, use_acc=False, is_async=True
-            )
-            stage = stage_of(ring, step)[0]
-            log_total = terms.index(2 * stage).load(product_layout(BLOCK))
+            first = start_scores(k, q)
+            second = start_scores(v, incoming)
+            stage = wg.stage_of(ring, step)
+            log_total = terms.index(2 * stage).load(wg.product_layout(BLOCK))
             scores = warpgroup_mma_wait(1, (first,))
             weights = gl.exp2(scores * (SCALE * LOG2_E) - log_total)
             if masked:
                 columns = positions(_query_block(job, step), 1)
                 weights = gl.where(positions(block, 0)[:, None] <= columns[None, :], weights, 0.0)
-            delta = terms.index(2 * stage + 1).load(product_layout(BLOCK))
-            narrow = gl.convert_layout(weights.to(gl.bfloat16), left_layout(D), True)
-            v_sum = warpgroup_mma(narrow, incoming, v_total, is_async=True)
+            delta = terms.index(2 * stage + 1).load(wg.product_layout(BLOCK))
+            v_sum = start_sum(weights, incoming, v_total)
             weight_grad = warpgroup_mma_wait(1, (second,))
-            score_grad = (weights * (weight_grad - delta)).to(gl.bfloat16)
-            score_grad = gl.convert_layout(score_grad, left_layout(D), True)
-            k_sum = warpgroup_mma(score_grad, q, k_total, is_async=True)
-            v_total, k_total, narrow, score_grad = warpgroup_mma_wait(
-                0, (v_sum, k_sum, narrow, score_grad)
-            )
-            release(ring, step)
-    store_block(target, job.span, block, slot, own.blocks.index(2 * GROUP), k_total * SCALE)
-    store_block(target, job.span, block, slot + 1, own.blocks.index(2 * GROUP + 1), v_total)
-    tma.store_wait(0)
+            k_sum = start_sum(weights * (weight_grad - delta), q, k_total)
+            done = warpgroup_mma_wait(0, v_sum + k_sum)
+            v_total, k_total = done[0], done[2]
+            wg.release(ring, step)
+    store(target, job.span, block, slot, own.buffers.index(2 * GROUP), k_total * SCALE)
+    store(target, job.span, block, slot + 1, own.buffers.index(2 * GROUP + 1), v_total)
+    wg.await_stores()

@@ -1,0 +1,204 @@
+"""The grouped GEMM on packed weights for many rows, on sm_90. It has the streamed GEMM's bits.
+
+A job is a tile of rows times 256 rows of the weights. Each warpgroup takes half of those, and
+unpacks 64 in registers while the tensor cores multiply the 64 before.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ..backend import multiprocessors
+from ..grouping import load_tile
+from ..shift_mask import TILE_COLUMNS, TILE_ROWS, ShiftMaskWeights, unpack_codes, unpack_scales
+from ..tiles import TILED_ROWS
+from .warp_groups import (
+    LAUNCH,
+    Ring,
+    Span,
+    await_room,
+    await_stage,
+    await_stores,
+    left_layout,
+    matrix_of,
+    new_blocks,
+    new_ring,
+    product_layout,
+    release,
+    span_descriptor,
+    stage_of,
+    store_block,
+)
+
+_ROWS, _PART, _DEPTH = map(gl.constexpr, (TILED_ROWS, TILE_ROWS, TILE_COLUMNS))
+_STAGES = gl.constexpr(3)
+# A job's columns are four of the packed layout's tiles, here called parts.
+_STRIP = gl.constexpr(4 * TILE_ROWS)
+
+
+class _Stages(NamedTuple):
+    """`factors` holds each row's product of outer scales, for the end of the job."""
+
+    x: gl.shared_memory_descriptor
+    words: gl.shared_memory_descriptor
+    block_scales: gl.shared_memory_descriptor
+    factors: gl.shared_memory_descriptor
+
+
+def hopper_gemm(
+    x: Tensor,
+    weights: ShiftMaskWeights,
+    out: Tensor,
+    tiles: Tensor,
+    gather: Tensor | None,
+    row_scales: Tensor | None,
+) -> None:
+    """As `streamed_gemm`, for `tiles` of up to TILED_ROWS rows."""
+    # The copy engine moves at most 256 elements along an axis, so the scales go as words.
+    words = weights.words.flatten(0, 1).flatten(1, 2)
+    scales = weights.scales.flatten(0, 1).flatten(1).view(torch.int32)
+    _hopper_gemm[(multiprocessors(x.device),)](
+        x, gather, row_scales,
+        TensorDescriptor.from_tensor(words, [4, TILE_ROWS, 32], gl.NVMMASharedLayout(64, 16, 3)),
+        TensorDescriptor.from_tensor(scales, [4, 2 * TILE_ROWS], gl.NVMMASharedLayout(0, 32)),
+        weights.outer, tiles, span_descriptor(out, [TILED_ROWS, TILE_ROWS]),
+        *weights.shape[1:], **LAUNCH,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _hopper_gemm(
+    x: gl.tensor, gather: gl.tensor, row_scales: gl.tensor, words: tma.tensor_descriptor,
+    block_scales: tma.tensor_descriptor, expert_scales: gl.tensor, tiles: gl.tensor,
+    out: tma.tensor_descriptor, N: gl.constexpr, K: gl.constexpr,
+) -> None:  # fmt: skip
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    stages = _Stages(
+        gl.allocate_shared_memory(
+            gl.bfloat16, [_STAGES, _ROWS, _DEPTH], gl.NVMMASharedLayout(128, 16)
+        ),
+        new_blocks(words, _STAGES),
+        new_blocks(block_scales, _STAGES),
+        gl.allocate_shared_memory(gl.float32, [_STAGES, _ROWS], FLAT),
+    )
+    # Each of the loader's threads arrives once its rows are there, and one more for the weights.
+    ring, staging = new_ring(stages, _STAGES, 128 + 1), new_blocks(out, 4)
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, tiles, staging, out, N, K, 0)),
+            (_multiply, (ring, tiles, staging, out, N, K, 1)),
+            (_load, (ring, tiles, x, gather, row_scales, words, block_scales, expert_scales, N, K)),
+        ],
+        worker_num_warps=(4, 4),
+        worker_num_regs=(224, 56),
+    )
+
+
+@gluon.jit
+def _sources(
+    gather: gl.tensor, first: gl.tensor, height: gl.tensor, LAYOUT: gl.constexpr
+) -> gl.tensor:
+    """A tile's rows of `x`. Its last one also stands in for those that it lacks."""
+    rows = first + gl.minimum(gl.arange(0, _ROWS, LAYOUT), height - 1)
+    return rows if gather is None else gl.load(gather + rows)
+
+
+@gluon.jit
+def _load(
+    ring: Ring, tiles: gl.tensor, x: gl.tensor, gather: gl.tensor, row_scales: gl.tensor,
+    words: tma.tensor_descriptor, block_scales: tma.tensor_descriptor, expert_scales: gl.tensor,
+    N: gl.constexpr, K: gl.constexpr,
+) -> None:  # fmt: skip
+    STRIPS: gl.constexpr = (N + _STRIP - 1) // _STRIP
+    COPY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    turn = 0
+    for job in range(gl.program_id(0), gl.load(tiles + 3) * STRIPS, gl.num_programs(0)):
+        expert, first, height = load_tile(tiles, job // STRIPS)
+        k = gl.arange(0, _DEPTH, gl.SliceLayout(0, COPY))[None, :]
+        sources = _sources(gather, first, height, gl.SliceLayout(1, COPY))
+        rows = x + sources.to(gl.int64)[:, None] * K + k
+        factors = gl.full((_ROWS,), 1.0, gl.float32, ONE_EACH)
+        if row_scales is not None:
+            factors = gl.load(row_scales + _sources(gather, first, height, ONE_EACH))
+        factors *= gl.load(expert_scales + expert)
+        row_tile = expert * ((N + 127) // 128 * 2) + job % STRIPS * 4
+        for step in range((K + _DEPTH - 1) // _DEPTH):
+            filled, stage = await_room(ring, turn), stage_of(ring, turn)
+            inside = k < K - step * _DEPTH if K % _DEPTH else None
+            async_copy.async_copy_global_to_shared(
+                ring.buffers.x.index(stage), rows + step * _DEPTH, inside
+            )
+            async_copy.mbarrier_arrive(filled, increment_count=False)
+            ring.buffers.factors.index(stage).store(factors)
+            gl.thread_barrier()
+            mbarrier.expect(filled, words.block_type.nbytes + block_scales.block_type.nbytes)
+            tma.async_copy_global_to_shared(
+                words, [row_tile, step * _PART, 0], filled, ring.buffers.words.index(stage)
+            )
+            target = ring.buffers.block_scales.index(stage)
+            tma.async_copy_global_to_shared(
+                block_scales, [row_tile, step * 2 * _PART], filled, target
+            )
+            turn += 1
+
+
+@gluon.jit
+def _unpack(ring: Ring, turn: gl.tensor, PART: gl.constexpr) -> gl.tensor:
+    """One of a stage's four tiles of weights, over 256, as the left operand."""
+    stage = stage_of(ring, turn)
+    words = ring.buffers.words.index(stage).reshape((4 * _PART, 32)).slice(PART * _PART, _PART)
+    codes = unpack_codes(words.load(left_layout(_ROWS)))
+    scales = ring.buffers.block_scales.index(stage)._reinterpret(
+        gl.uint8, [4, _PART, 8], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    )
+    scales = unpack_scales(scales.index(PART).load(gl.SliceLayout(2, codes.type.layout)))
+    values = gl.reshape(codes * scales[:, :, None], (_PART, _DEPTH))
+    return gl.convert_layout(values, left_layout(_ROWS), True)
+
+
+@gluon.jit
+def _multiply(
+    ring: Ring, tiles: gl.tensor, staging: gl.shared_memory_descriptor, out: tma.tensor_descriptor,
+    N: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    STRIPS: gl.constexpr = (N + _STRIP - 1) // _STRIP
+    STEPS: gl.constexpr = (K + _DEPTH - 1) // _DEPTH
+    turn = 0
+    for job in range(gl.program_id(0), gl.load(tiles + 3) * STRIPS, gl.num_programs(0)):
+        _, first, height = load_tile(tiles, job // STRIPS)
+        upper = gl.zeros((_PART, _ROWS), gl.float32, product_layout(_ROWS))
+        lower = gl.zeros((_PART, _ROWS), gl.float32, product_layout(_ROWS))
+        for step in range(STEPS):
+            await_stage(ring, turn)
+            fence_async_shared()  # Ordinary copies wrote `x`, and the tensor cores read it.
+            x = ring.buffers.x.index(stage_of(ring, turn)).permute((1, 0))
+            one = _unpack(ring, turn, 2 * GROUP)
+            upper_sum = warpgroup_mma(one, x, upper, is_async=True)
+            two = _unpack(ring, turn, 2 * GROUP + 1)
+            lower_sum = warpgroup_mma(two, x, lower, is_async=True)
+            upper, lower, one, two = warpgroup_mma_wait(0, (upper_sum, lower_sum, one, two))
+            release(ring, turn, step < STEPS - 1)
+            turn += 1
+        factors = ring.buffers.factors.index(stage_of(ring, turn - 1))
+        factors = factors.load(gl.SliceLayout(0, product_layout(_ROWS)))[None, :]
+        release(ring, turn - 1)
+        await_stores()
+        for half in gl.static_range(2):
+            part, total = 2 * GROUP + half, lower if half else upper
+            block = staging.index(part)
+            matrix_of(block).permute((1, 0)).store((total * 256.0 * factors).to(gl.bfloat16))
+            store_block(out, Span(first, height), 0, (job % STRIPS * 4 + part) * _PART, block)
+    await_stores()
