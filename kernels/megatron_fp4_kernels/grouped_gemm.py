@@ -9,7 +9,7 @@ from .gemm_native import native_gemm
 from .gemm_streamed import streamed_gemm
 from .gemm_tiled import add_weight_gradient, tiled_gemm
 from .grouping import Groups
-from .hopper.gemm import hopper_gemm
+from .hopper.gemm import LEAST_TILE_ROWS, hopper_gemm
 from .nvfp4 import Quantized
 from .quantize import unpack
 from .shift_mask import ShiftMaskWeights
@@ -52,10 +52,10 @@ def grouped_gemm(x: Rows, weights: Weights, groups: Groups, *, gather: bool = Fa
         native_gemm(x, weights, out, tiles.native_fp4[groups.tile_rows], groups.tiles, index)
         return out
     values, row_scales = _operand(x)
-    many_rows = groups.tile_rows == TILED_ROWS
-    if many_rows and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
-        hopper_gemm(values, weights, out, groups.tiles, index, row_scales)
-    elif many_rows:
+    is_tall = groups.tile_rows >= LEAST_TILE_ROWS
+    if is_tall and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
+        hopper_gemm(values, weights, out, groups, index, row_scales)
+    elif groups.tile_rows == TILED_ROWS:
         # With many rows to an expert, unpacking its weights once beats doing so for each tile.
         matrices, expert_scales = _operand(weights)
         tiled_gemm(values, matrices, out, groups.tiles, index, row_scales, expert_scales)

@@ -80,9 +80,11 @@ def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
     for mean_rows in (8, 16, 32, 200) if GPU else (8, 32, 200):
         groups = groups_with_tiles_of(ids, mean_rows)
         outputs.append(grouped_gemm(x, weights, groups, gather=gather)[:real])
-    if GPU:
+    if GPU:  # Hopper takes its own kernel for tall tiles, so run the portable ones too.
         monkeypatch.setattr("megatron_fp4_kernels.grouped_gemm.is_hopper", lambda device: False)
-        outputs.append(grouped_gemm(x, weights, groups, gather=gather)[:real])
+        for mean_rows in (32, 200):
+            groups = groups_with_tiles_of(ids, mean_rows)
+            outputs.append(grouped_gemm(x, weights, groups, gather=gather)[:real])
     expected = per_expert(wide_x[groups.tokens] if gather else wide_x, wide_weights.mT)
     assert relative_error(outputs[0], expected) < BF16_ROUNDING / 2
     assert all(torch.equal(output, outputs[0]) for output in outputs)

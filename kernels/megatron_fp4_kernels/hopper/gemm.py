@@ -21,9 +21,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..backend import multiprocessors
-from ..grouping import load_tile
+from ..grouping import Groups, load_tile
+from ..overlap import admit_next_kernel, await_inputs
 from ..shift_mask import TILE_COLUMNS, TILE_ROWS, ShiftMaskWeights, unpack_codes, unpack_scales
-from ..tiles import TILED_ROWS
 from .warp_groups import (
     LAUNCH,
     Ring,
@@ -42,7 +42,9 @@ from .warp_groups import (
     store_block,
 )
 
-_ROWS, _PART, _DEPTH = map(gl.constexpr, (TILED_ROWS, TILE_ROWS, TILE_COLUMNS))
+# Under this many rows a tile, the streamed GEMM is faster.
+LEAST_TILE_ROWS = 64
+_PART, _DEPTH = gl.constexpr(TILE_ROWS), gl.constexpr(TILE_COLUMNS)
 _STAGES = gl.constexpr(3)
 # A job's columns are four of the packed layout's tiles, here called parts.
 _STRIP = gl.constexpr(4 * TILE_ROWS)
@@ -61,11 +63,11 @@ def hopper_gemm(
     x: Tensor,
     weights: ShiftMaskWeights,
     out: Tensor,
-    tiles: Tensor,
+    groups: Groups,
     gather: Tensor | None,
     row_scales: Tensor | None,
 ) -> None:
-    """As `streamed_gemm`, for `tiles` of up to TILED_ROWS rows."""
+    """Write `x[gather] @ weights[expert].T` to `out`. `row_scales` is indexed as `x` is."""
     # The copy engine moves at most 256 elements along an axis, so the scales go as words.
     words = weights.words.flatten(0, 1).flatten(1, 2)
     scales = weights.scales.flatten(0, 1).flatten(1).view(torch.int32)
@@ -73,8 +75,8 @@ def hopper_gemm(
         x, gather, row_scales,
         TensorDescriptor.from_tensor(words, [4, TILE_ROWS, 32], gl.NVMMASharedLayout(64, 16, 3)),
         TensorDescriptor.from_tensor(scales, [4, 2 * TILE_ROWS], gl.NVMMASharedLayout(0, 32)),
-        weights.outer, tiles, span_descriptor(out, [TILED_ROWS, TILE_ROWS]),
-        *weights.shape[1:], **LAUNCH,
+        weights.outer, groups.tiles, span_descriptor(out, [groups.tile_rows, TILE_ROWS]),
+        *weights.shape[1:], **LAUNCH, launch_pdl=True,
     )  # fmt: skip
 
 
@@ -84,17 +86,19 @@ def _hopper_gemm(
     block_scales: tma.tensor_descriptor, expert_scales: gl.tensor, tiles: gl.tensor,
     out: tma.tensor_descriptor, N: gl.constexpr, K: gl.constexpr,
 ) -> None:  # fmt: skip
+    ROWS: gl.constexpr = out.block_shape[2]
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     stages = _Stages(
         gl.allocate_shared_memory(
-            gl.bfloat16, [_STAGES, _ROWS, _DEPTH], gl.NVMMASharedLayout(128, 16)
+            gl.bfloat16, [_STAGES, ROWS, _DEPTH], gl.NVMMASharedLayout(128, 16)
         ),
         new_blocks(words, _STAGES),
         new_blocks(block_scales, _STAGES),
-        gl.allocate_shared_memory(gl.float32, [_STAGES, _ROWS], FLAT),
+        gl.allocate_shared_memory(gl.float32, [_STAGES, ROWS], FLAT),
     )
     # Each of the loader's threads arrives once its rows are there, and one more for the weights.
     ring, staging = new_ring(stages, _STAGES, 128 + 1), new_blocks(out, 4)
+    await_inputs(BRIEF=False)
     gl.warp_specialize(
         [
             (_multiply, (ring, tiles, staging, out, N, K, 0)),
@@ -108,10 +112,10 @@ def _hopper_gemm(
 
 @gluon.jit
 def _sources(
-    gather: gl.tensor, first: gl.tensor, height: gl.tensor, LAYOUT: gl.constexpr
+    gather: gl.tensor, first: gl.tensor, height: gl.tensor, ROWS: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tensor:
     """A tile's rows of `x`. Its last one also stands in for those that it lacks."""
-    rows = first + gl.minimum(gl.arange(0, _ROWS, LAYOUT), height - 1)
+    rows = first + gl.minimum(gl.arange(0, ROWS, LAYOUT), height - 1)
     return rows if gather is None else gl.load(gather + rows)
 
 
@@ -122,17 +126,18 @@ def _load(
     N: gl.constexpr, K: gl.constexpr,
 ) -> None:  # fmt: skip
     STRIPS: gl.constexpr = (N + _STRIP - 1) // _STRIP
+    ROWS: gl.constexpr = ring.buffers.x.shape[1]
     COPY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     turn = 0
     for job in range(gl.program_id(0), gl.load(tiles + 3) * STRIPS, gl.num_programs(0)):
         expert, first, height = load_tile(tiles, job // STRIPS)
         k = gl.arange(0, _DEPTH, gl.SliceLayout(0, COPY))[None, :]
-        sources = _sources(gather, first, height, gl.SliceLayout(1, COPY))
+        sources = _sources(gather, first, height, ROWS, gl.SliceLayout(1, COPY))
         rows = x + sources.to(gl.int64)[:, None] * K + k
-        factors = gl.full((_ROWS,), 1.0, gl.float32, ONE_EACH)
+        factors = gl.full((ROWS,), 1.0, gl.float32, ONE_EACH)
         if row_scales is not None:
-            factors = gl.load(row_scales + _sources(gather, first, height, ONE_EACH))
+            factors = gl.load(row_scales + _sources(gather, first, height, ROWS, ONE_EACH))
         factors *= gl.load(expert_scales + expert)
         row_tile = expert * ((N + 127) // 128 * 2) + job % STRIPS * 4
         for step in range((K + _DEPTH - 1) // _DEPTH):
@@ -158,15 +163,16 @@ def _load(
 @gluon.jit
 def _unpack(ring: Ring, turn: gl.tensor, PART: gl.constexpr) -> gl.tensor:
     """One of a stage's four tiles of weights, over 256, as the left operand."""
+    LEFT: gl.constexpr = left_layout(ring.buffers.x.shape[1])
     stage = stage_of(ring, turn)
     words = ring.buffers.words.index(stage).reshape((4 * _PART, 32)).slice(PART * _PART, _PART)
-    codes = unpack_codes(words.load(left_layout(_ROWS)))
+    codes = unpack_codes(words.load(LEFT))
     scales = ring.buffers.block_scales.index(stage)._reinterpret(
         gl.uint8, [4, _PART, 8], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     )
     scales = unpack_scales(scales.index(PART).load(gl.SliceLayout(2, codes.type.layout)))
     values = gl.reshape(codes * scales[:, :, None], (_PART, _DEPTH))
-    return gl.convert_layout(values, left_layout(_ROWS), True)
+    return gl.convert_layout(values, LEFT, True)
 
 
 @gluon.jit
@@ -175,12 +181,13 @@ def _multiply(
     N: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     STRIPS: gl.constexpr = (N + _STRIP - 1) // _STRIP
+    ROWS: gl.constexpr = ring.buffers.x.shape[1]
     STEPS: gl.constexpr = (K + _DEPTH - 1) // _DEPTH
     turn = 0
     for job in range(gl.program_id(0), gl.load(tiles + 3) * STRIPS, gl.num_programs(0)):
         _, first, height = load_tile(tiles, job // STRIPS)
-        upper = gl.zeros((_PART, _ROWS), gl.float32, product_layout(_ROWS))
-        lower = gl.zeros((_PART, _ROWS), gl.float32, product_layout(_ROWS))
+        upper = gl.zeros((_PART, ROWS), gl.float32, product_layout(ROWS))
+        lower = gl.zeros((_PART, ROWS), gl.float32, product_layout(ROWS))
         for step in range(STEPS):
             await_stage(ring, turn)
             fence_async_shared()  # Ordinary copies wrote `x`, and the tensor cores read it.
@@ -193,7 +200,7 @@ def _multiply(
             release(ring, turn, step < STEPS - 1)
             turn += 1
         factors = ring.buffers.factors.index(stage_of(ring, turn - 1))
-        factors = factors.load(gl.SliceLayout(0, product_layout(_ROWS)))[None, :]
+        factors = factors.load(gl.SliceLayout(0, product_layout(ROWS)))[None, :]
         release(ring, turn - 1)
         await_stores()
         for half in gl.static_range(2):
@@ -201,4 +208,5 @@ def _multiply(
             block = staging.index(part)
             matrix_of(block).permute((1, 0)).store((total * 256.0 * factors).to(gl.bfloat16))
             store_block(out, Span(first, height), 0, (job % STRIPS * 4 + part) * _PART, block)
+    admit_next_kernel()
     await_stores()
