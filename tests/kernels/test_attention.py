@@ -84,6 +84,18 @@ def test_chunked_prefill_and_decode_have_the_packed_bits(path, kv_heads, queries
         assert torch.equal(out, packed[tokens])
 
 
+@pytest.mark.parametrize("lengths", [[1], None], ids=["prefill", "decode"])
+def test_padding_gets_zeros_whatever_the_memory_held(monkeypatch, path, lengths):
+    qkv, cache = randn(3, 1, 3, 16), poisoned_cache(1, 16)
+    append_to_cache(qkv[:1], cache, cache.pages[0, :1], cache.pages.new_zeros(1))
+    one = Sequences.whole([1], DEVICE)
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: new_empty(*a, **k).fill_(1))
+    out = paged_attention(qkv, Sequences(one.starts, lengths, one.contexts), 0.25, cache)
+    assert torch.equal(out[0, 0, 0], qkv[0, 0, -1])
+    assert not out[1:].any()
+
+
 def test_a_head_keeps_its_bits_on_a_rank_that_holds_fewer(path):
     qkv, sequences = randn(sum(LENGTHS), 2, 6, 32), Sequences.whole(LENGTHS, DEVICE)
     share = packed_attention(qkv[:, 1:, 2:].contiguous(), sequences, 0.2)

@@ -7,6 +7,7 @@ rows beside it, nor on where its keys are stored.
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,6 +30,7 @@ def attention_forward(
     tokens, kv_heads, slots, head_dim = qkv.shape
     queries = slots - 2
     out = qkv.new_empty(tokens, kv_heads, queries, head_dim)
+    _clear_padding(out, sequences)
     if sequences.lengths is None:
         tile, work, jobs = tuning(qkv.device).decode, None, len(sequences.contexts)
         assert queries <= tile.rows
@@ -49,6 +51,17 @@ def attention_forward(
         tile.rows, tile.columns, **tile.launch, enable_fp_fusion=False, launch_pdl=True,
     )  # fmt: skip
     return out
+
+
+def _clear_padding(out: Tensor, sequences: Sequences) -> None:
+    """Padding is routed like any token, so leftovers in its rows would vary the experts' traffic.
+
+    In a CUDA graph the traffic is fixed, so a graph is spared the launch.
+    """
+    if sequences.lengths is not None:
+        out[sum(sequences.lengths) :].zero_()
+    elif not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
+        out.zero_()
 
 
 @triton.jit

@@ -22,7 +22,10 @@ def packed_attention(qkv: Tensor, sequences: Sequences, scale: float) -> Tensor:
 
 
 def paged_attention(qkv: Tensor, sequences: Sequences, scale: float, cache: PagedCache) -> Tensor:
-    """Attention to `cache`, which already holds these tokens. Padding's rows are undefined."""
+    """Attention to `cache`, which already holds these tokens.
+
+    The rows of padding are zero, or undefined in a CUDA graph.
+    """
     if uses_reference(qkv):
         return attention_reference(qkv, sequences, scale, cache)
     return attention_forward(qkv, sequences, scale, cache, None)
