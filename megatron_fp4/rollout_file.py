@@ -12,7 +12,7 @@ from megatron_fp4.layers.architecture import Architecture
 from megatron_fp4.rollout import Rollout
 
 Row = dict[str, Any]
-_MOST_ROW_BYTES = 1 << 26
+MOST_ROW_BYTES = 1 << 26
 
 
 def rollout_row(rollout: Rollout) -> Row:
@@ -22,15 +22,27 @@ def rollout_row(rollout: Rollout) -> Row:
 def read_rollouts(path: Path, model: Architecture) -> list[tuple[Row, Rollout]]:
     """Each row, and its tokens as a rollout with no log-probs."""
     rows = []
-    for line, row in read_jsonl(path, _MOST_ROW_BYTES):
+    for line, row in read_jsonl(path, MOST_ROW_BYTES):
         where = f"{path}, line {line}"
-        prompt, response = (_ids(row, key, model, where) for key in ("prompt_ids", "response_ids"))
-        if not prompt:
-            raise UserError(f"{where}: prompt_ids is empty. A response needs a token before it.")
-        if len(prompt) + len(response) > model.max_positions:
-            raise UserError(f"{where} is longer than the model's {model.max_positions} positions.")
-        rows.append((row, Rollout(prompt, response, [])))
+        rollout = Rollout(_ids(row, "prompt_ids", where), _ids(row, "response_ids", where), [])
+        check_tokens(rollout, model, where)
+        rows.append((row, rollout))
     return rows
+
+
+def check_tokens(rollout: Rollout, model: Architecture, where: str) -> None:
+    """Refuse tokens that `model` cannot score. `where` names their file and line."""
+    for part, ids in (("prompt", rollout.prompt_ids), ("response", rollout.response_ids)):
+        for id_ in ids:
+            if type(id_) is not int or not 0 <= id_ < model.vocab_size:
+                raise UserError(
+                    f"{where}: the {part} holds {id_!r}. "
+                    f"Token ids go from 0 to {model.vocab_size - 1}."
+                )
+    if not rollout.prompt_ids:
+        raise UserError(f"{where}: the prompt is empty. A response needs a token before it.")
+    if len(rollout.prompt_ids) + len(rollout.response_ids) > model.max_positions:
+        raise UserError(f"{where} is longer than the model's {model.max_positions} positions.")
 
 
 def check_writable(path: Path) -> None:
@@ -56,13 +68,8 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _ids(row: Row, key: str, model: Architecture, where: str) -> list[int]:
+def _ids(row: Row, key: str, where: str) -> list[int]:
     ids = row.get(key)
     if not isinstance(ids, list):
         raise UserError(f"{where} has no list `{key}`. Give rows as `generate` writes them.")
-    for id_ in ids:
-        if type(id_) is not int or not 0 <= id_ < model.vocab_size:
-            raise UserError(
-                f"{where}: `{key}` holds {id_!r}. Token ids go from 0 to {model.vocab_size - 1}."
-            )
     return ids

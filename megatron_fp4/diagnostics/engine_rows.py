@@ -8,8 +8,8 @@ from megatron_fp4.data import read_jsonl
 from megatron_fp4.errors import UserError
 from megatron_fp4.layers.architecture import Architecture
 from megatron_fp4.rollout import Rollout
+from megatron_fp4.rollout_file import MOST_ROW_BYTES, check_tokens
 
-_MOST_ROW_BYTES = 1 << 26
 _FIX = (
     "Give each row prompt_ids, response_ids and one number in logprobs for each response token; "
     "docs/diagnostics.md lists the forms of vLLM and SGLang."
@@ -19,7 +19,7 @@ _FIX = (
 def read_engine_rows(path: Path, model: Architecture) -> list[Rollout]:
     """The responses that have tokens, of which there is at least one."""
     rollouts = []
-    for line, row in read_jsonl(path, _MOST_ROW_BYTES):
+    for line, row in read_jsonl(path, MOST_ROW_BYTES):
         where = f"{path}, line {line}"
         try:
             responses = list(_responses(row))
@@ -62,16 +62,7 @@ def _vllm_logprobs(logprobs: Any, ids: list[int]) -> list[Any]:
 
 
 def _checked(rollout: Rollout, model: Architecture, where: str) -> Rollout:
-    tokens = rollout.prompt_ids + rollout.response_ids
-    for id_ in tokens:
-        if type(id_) is not int or not 0 <= id_ < model.vocab_size:
-            raise UserError(
-                f"{where} holds the token {id_!r}. Token ids go from 0 to {model.vocab_size - 1}."
-            )
-    if not rollout.prompt_ids:
-        raise UserError(f"{where}: the prompt is empty. A response needs a token before it.")
-    if len(tokens) > model.max_positions:
-        raise UserError(f"{where} is longer than the model's {model.max_positions} positions.")
+    check_tokens(rollout, model, where)
     numbers = sum(type(value) in (int, float) for value in rollout.logprobs)
     if not numbers == len(rollout.logprobs) == len(rollout.response_ids):
         raise UserError(

@@ -58,7 +58,7 @@ def test_score_keeps_other_fields_and_empty_responses_even_in_place(tmp_path):
     ("row", "message"),
     [
         ({"prompt_ids": [1]}, "line 2 has no list `response_ids`"),
-        ({"prompt_ids": [], "response_ids": [1]}, "line 2: prompt_ids is empty"),
+        ({"prompt_ids": [], "response_ids": [1]}, "line 2: the prompt is empty"),
         ({"prompt_ids": [1], "response_ids": [257]}, "holds 257. Token ids go from 0 to 256"),
         ({"prompt_ids": [1.5], "response_ids": [1]}, "holds 1.5"),
     ],

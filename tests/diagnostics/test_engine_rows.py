@@ -51,7 +51,7 @@ def test_each_form_gives_the_same_rollout(tmp_path, form):
         ({"prompt": "text"}, "line 2 has no 'prompt_ids'"),
         (OURS | {"logprobs": None}, "line 2 is not a rollout with log-probs"),
         (OURS | {"logprobs": [-1.0, None]}, "line 2 has 2 response tokens and 1 log-probs"),
-        (OURS | {"response_ids": [7, 9999]}, "line 2 holds the token 9999"),
+        (OURS | {"response_ids": [7, 9999]}, "line 2: the response holds 9999"),
         (OURS | {"prompt_ids": []}, "line 2: the prompt is empty"),
     ],
 )
