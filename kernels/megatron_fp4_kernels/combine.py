@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .backend import uses_reference
 from .overlap import await_inputs
+from .sizes import cdiv
 
 _COLUMNS = 1024
 
@@ -22,7 +23,7 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> T
     (tokens, top_k), width = positions.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     # With its default of 32 registers, ptxas fetches the rows a few at a time.
-    _combine[(tokens, triton.cdiv(width, _COLUMNS))](
+    _combine[(tokens, cdiv(width, _COLUMNS))](
         rows, positions, weights, out, top_k, width, _COLUMNS, launch_pdl=True, maxnreg=64
     )
     return out

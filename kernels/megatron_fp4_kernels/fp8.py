@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import uses_reference
+from .sizes import next_power_of_2
 from .tiles import row_warps
 
 _LARGEST = tl.constexpr(448.0)
@@ -34,7 +35,7 @@ def to_fp8(x: Tensor) -> Fp8Rows:
         return Fp8Rows((x / scales[:, None]).to(torch.float8_e4m3fn), scales.float())
     out, width = empty_fp8(x), x.shape[1]
     _to_fp8[(len(x),)](
-        x.contiguous(), *out, width, triton.next_power_of_2(width), num_warps=row_warps(width)
+        x.contiguous(), *out, width, next_power_of_2(width), num_warps=row_warps(width)
     )
     return out
 

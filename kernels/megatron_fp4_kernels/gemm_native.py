@@ -13,6 +13,7 @@ from .gemm_streamed import load_scales
 from .grouping import load_tile
 from .nvfp4 import Quantized
 from .overlap import admit_next_kernel, await_inputs
+from .sizes import cdiv
 from .tiles import Tile
 from .weights import RowMajorWeights
 
@@ -26,7 +27,7 @@ def native_gemm(
     gather: Tensor | None,
 ) -> None:
     _, columns, depth = weights.shape
-    _native_gemm[(len(tiles) * triton.cdiv(columns, tile.columns),)](
+    _native_gemm[(len(tiles) * cdiv(columns, tile.columns),)](
         x.codes, x.scales, x.outer, gather, weights.codes, weights.scales, weights.outer,
         tiles, out, columns, depth, tile.rows, tile.columns, tile.depth, **tile.launch,
         launch_pdl=True,

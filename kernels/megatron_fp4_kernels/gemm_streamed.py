@@ -11,6 +11,7 @@ from torch import Tensor
 from .grouping import load_tile
 from .overlap import admit_next_kernel, await_inputs
 from .shift_mask import ShiftMaskWeights, load_weights, tile_rows
+from .sizes import cdiv
 from .tiles import Tile
 
 
@@ -28,13 +29,13 @@ def streamed_gemm(
     Without `tiles` all rows go through the first matrix. `row_scales` is indexed as `x` is.
     """
     _, columns, depth = weights.shape
-    row_tiles = triton.cdiv(len(out), tile.rows) if tiles is None else len(tiles)
+    row_tiles = cdiv(len(out), tile.rows) if tiles is None else len(tiles)
     parts = (
         (weights.words, weights.scales, weights.outer)
         if isinstance(weights, ShiftMaskWeights)
         else (weights, None, None)
     )
-    _streamed_gemm[(row_tiles * triton.cdiv(columns, tile.columns),)](
+    _streamed_gemm[(row_tiles * cdiv(columns, tile.columns),)](
         x, gather, row_scales, *parts, tiles, out, len(out), columns, depth,
         tile.rows, tile.columns, tile.depth, **tile.launch, launch_pdl=True,
     )  # fmt: skip

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .backend import multiprocessors
 from .gemm_streamed import load_scales
 from .grouping import load_tile
+from .sizes import cdiv
 from .tiles import tuning
 
 
@@ -55,7 +56,7 @@ def add_weight_gradient(
     tile = tuning(x.device).weight_gradient
     # Gathering is slower than the copy engine, so the gathered operand takes the narrow side.
     left, right = (x, grad) if gather_x else (grad, x)
-    grid = (triton.cdiv(right.shape[1], tile.columns), triton.cdiv(left.shape[1], tile.rows))
+    grid = (cdiv(right.shape[1], tile.columns), cdiv(left.shape[1], tile.rows))
     half = [tile.columns // 2, tile.rows] if gather_x else [tile.rows, tile.columns // 2]
     _weight_gradient[(*grid, len(total))](
         TensorDescriptor.from_tensor(total, [1, *half]), left, gather,

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .sizes import cdiv, next_power_of_2
+
 
 def accumulate(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | None:
     """Let `add_to` add the gradient of `weight` to an FP32 buffer; return autograd's share."""
@@ -28,8 +30,8 @@ def accumulate(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | N
 def accumulate_rows(weight: Tensor, partials: Tensor) -> Tensor | None:
     """`accumulate` the sum of the rows of `partials` [programs, width] FP32, in one launch."""
     rows, width = partials.shape
-    launch = _add_rows[(triton.cdiv(width, 8),)]
-    shape = (rows, triton.next_power_of_2(rows), width, partials.stride(0))
+    launch = _add_rows[(cdiv(width, 8),)]
+    shape = (rows, next_power_of_2(rows), width, partials.stride(0))
     return accumulate(weight, lambda total: launch(total, partials, *shape))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .backend import uses_reference
 from .overlap import await_inputs
+from .sizes import cdiv, next_power_of_2
 from .tiles import rows_per_tile
 
 _SEGMENT, _DECODE_SEGMENT = 2048, 512
@@ -60,7 +61,7 @@ def group_by_expert(
         new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4), tile_rows
     )
     slots = expert_ids.numel()
-    segments, bins = max(triton.cdiv(slots, _SEGMENT), 1), triton.next_power_of_2(max(experts, 32))
+    segments, bins = max(cdiv(slots, _SEGMENT), 1), next_power_of_2(max(experts, 32))
     counts = None
     if segments > 1:
         counts = new(segments, bins)

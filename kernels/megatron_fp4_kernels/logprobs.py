@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .backend import uses_reference
+from .sizes import cdiv, next_power_of_2
 
 CHUNK = 256
 _CHUNKS_PER_PROGRAM = 16
@@ -48,7 +49,7 @@ def chunk_statistics(logits: Tensor, scale: float, real_columns: int) -> Tensor:
         terms = shifted.exp()
         return torch.stack((top[..., 0], terms.sum(-1), (terms * shifted).sum(-1)), -1)
     out = logits.new_empty(tokens, chunks, 3)
-    _chunk_statistics[(tokens, triton.cdiv(chunks, _CHUNKS_PER_PROGRAM))](
+    _chunk_statistics[(tokens, cdiv(chunks, _CHUNKS_PER_PROGRAM))](
         logits, out, scale, real_columns, chunks, CHUNK, _CHUNKS_PER_PROGRAM,
         enable_fp_fusion=False,
     )  # fmt: skip
@@ -57,7 +58,7 @@ def chunk_statistics(logits: Tensor, scale: float, real_columns: int) -> Tensor:
 
 def fold_chunks(statistics: Tensor, chosen: Tensor, scale: float, vocabulary: int) -> LogProbs:
     """Finish from the whole vocabulary's `statistics` and the `chosen` [tokens] FP32 logits."""
-    chunks = triton.cdiv(vocabulary, CHUNK)
+    chunks = cdiv(vocabulary, CHUNK)
     if uses_reference(statistics):
         tops, sums, moments = (part.contiguous() for part in statistics[:, :chunks].unbind(-1))
         top = tops.amax(1)
@@ -71,7 +72,7 @@ def fold_chunks(statistics: Tensor, chosen: Tensor, scale: float, vocabulary: in
     out = LogProbs(*(torch.empty_like(chosen) for _ in range(3)))
     _fold_chunks[(len(chosen),)](
         statistics.contiguous(), chosen.contiguous(), *out, scale, statistics.shape[1],
-        chunks, triton.next_power_of_2(chunks), num_warps=1, enable_fp_fusion=False,
+        chunks, next_power_of_2(chunks), num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
@@ -93,7 +94,7 @@ def logit_gradient(
         is_chosen = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
         return (is_chosen.double() - probabilities) * (grad[:, None] * scale)
     out = torch.empty_like(logits, dtype=torch.bfloat16)
-    _logit_gradient[(len(logits), triton.cdiv(logits.shape[1], 4096))](
+    _logit_gradient[(len(logits), cdiv(logits.shape[1], 4096))](
         logits, columns, log_total, grad, out, scale, real_columns, logits.shape[1], 4096
     )
     return out

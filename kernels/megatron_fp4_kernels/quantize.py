@@ -8,6 +8,7 @@ from torch import Tensor
 from .backend import KernelPath, kernel_path, uses_reference
 from .nvfp4 import BLOCK, Quantized, check_width, quantize_reference, unpack_reference
 from .overlap import await_inputs
+from .sizes import next_power_of_2
 from .tiles import row_warps
 
 
@@ -47,7 +48,7 @@ def has_fp4_cores(x: Tensor) -> bool:
 
 
 def padded_blocks(width: int) -> int:
-    return triton.next_power_of_2(width // BLOCK)
+    return next_power_of_2(width // BLOCK)
 
 
 def empty_quantized(rows: int, width: int, device: torch.device, keep_unpacked: bool) -> Quantized:

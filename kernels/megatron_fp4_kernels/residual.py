@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .backend import uses_reference
 from .overlap import await_inputs
+from .sizes import cdiv
 
 _TILE = 2048
 
@@ -26,7 +27,7 @@ class _AddResidual(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, residual: Tensor, branch: Tensor, multiplier: float) -> Tensor:
         out, ctx.multiplier = torch.empty_like(residual), multiplier
-        _add_residual[(triton.cdiv(out.numel(), _TILE),)](
+        _add_residual[(cdiv(out.numel(), _TILE),)](
             residual, branch, out, out.numel(), multiplier, _TILE, launch_pdl=True
         )
         return out

@@ -10,6 +10,7 @@ from torch import Tensor
 from .backend import multiprocessors, uses_reference
 from .gradients import accumulate_rows, widen
 from .overlap import await_inputs
+from .sizes import next_power_of_2
 from .tiles import row_warps
 
 
@@ -38,7 +39,7 @@ class _RMSNorm(torch.autograd.Function):
             out,
             eps,
             width,
-            triton.next_power_of_2(width),
+            next_power_of_2(width),
             num_warps=row_warps(width),
             launch_pdl=True,
         )
@@ -59,7 +60,7 @@ class _RMSNorm(torch.autograd.Function):
         _rms_norm_backward[(programs,)](
             x, ctx.weight, grad.contiguous(),
             None if residual_grad is None else residual_grad.contiguous(),
-            x_grad, partials, x.numel() // width, ctx.eps, width, triton.next_power_of_2(width),
+            x_grad, partials, x.numel() // width, ctx.eps, width, next_power_of_2(width),
             num_warps=2 * row_warps(width),
         )  # fmt: skip
         return x_grad, accumulate_rows(ctx.weight, partials), None

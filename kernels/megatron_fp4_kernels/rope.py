@@ -12,6 +12,7 @@ from .backend import multiprocessors, uses_reference
 from .gradients import accumulate_rows
 from .overlap import await_inputs
 from .rms_norm import rms_norm_reference
+from .sizes import cdiv
 
 # A fixed tile, so that the order of a head's sum does not follow the heads that a rank holds.
 _HEADS_PER_TILE = 32
@@ -73,7 +74,7 @@ class _Rope(torch.autograd.Function):
         eps: float,
     ) -> Tensor:
         out, heads = torch.empty_like(qkv), qkv.shape[:3].numel()
-        _rope_forward[(triton.cdiv(heads, _HEADS_PER_TILE),)](
+        _rope_forward[(cdiv(heads, _HEADS_PER_TILE),)](
             qkv, positions, table, q_weight, k_weight, out, heads, eps, *qkv.shape[1:],
             _HEADS_PER_TILE, enable_fp_fusion=False, launch_pdl=True,
         )  # fmt: skip

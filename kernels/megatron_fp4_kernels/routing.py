@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .backend import uses_reference
 from .overlap import await_inputs
+from .sizes import next_power_of_2
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -37,7 +38,7 @@ class _Route(torch.autograd.Function):
         weights = logits.new_empty(tokens, top_k)
         ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
         _top_k[(tokens,)](
-            logits, weights, ids, experts, triton.next_power_of_2(experts), top_k, renormalize,
+            logits, weights, ids, experts, next_power_of_2(experts), top_k, renormalize,
             num_warps=1, launch_pdl=True,
         )  # fmt: skip
         ctx.renormalize = renormalize

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .backend import to_device, uses_reference
+from .sizes import cdiv
 
 # SplitMix64's constants.
 _STEP = tl.constexpr(0x9E3779B97F4A7C15)
@@ -29,7 +30,7 @@ def sample(
         bits = _hash(keys[:, None], np.arange(vocabulary, dtype=np.uint64)) >> np.uint64(32)
         noise = torch.from_numpy(np.log(-np.log1p(-(bits + 0.5) / 2**32))).to(logits.device)
         return (logits[:, :vocabulary].double() * scale - noise).argmax(1)
-    parts = triton.cdiv(vocabulary, _TILE)
+    parts = cdiv(vocabulary, _TILE)
     best = logits.new_empty(len(logits), parts, dtype=torch.int64)
     device_keys = to_device(torch.from_numpy(keys.view(np.int64)), logits.device)
     _sample[(len(logits), parts)](

@@ -20,6 +20,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from .nvfp4 import pack_nibbles
+from .sizes import cdiv
 from .weights import FP8_DIVISOR, PackedWeights
 
 TILE_ROWS, TILE_COLUMNS = 64, 128
@@ -32,8 +33,8 @@ class ShiftMaskWeights(PackedWeights):
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         super().__init__(shape, device)
         # An even number of row tiles, as a GEMM program may take two.
-        row_tiles = 2 * triton.cdiv(shape[1], 2 * TILE_ROWS)
-        self.tiles = (shape[0], row_tiles, triton.cdiv(shape[2], TILE_COLUMNS))
+        row_tiles = 2 * cdiv(shape[1], 2 * TILE_ROWS)
+        self.tiles = (shape[0], row_tiles, cdiv(shape[2], TILE_COLUMNS))
         self.words = torch.zeros(*self.tiles, TILE_ROWS, 32, dtype=torch.int16, device=device)
         self.scales = torch.zeros(*self.tiles, TILE_ROWS, 8, dtype=torch.uint8, device=device)
 

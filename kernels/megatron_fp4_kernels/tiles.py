@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import triton
+
+from .sizes import next_power_of_2
 
 # Attention folds keys in blocks of this size at fixed absolute positions.
 KEY_BLOCK = 64
@@ -114,4 +115,4 @@ def rows_per_tile(rows: int, experts: int) -> int:
 
 def row_warps(width: int) -> int:
     """Warps for a kernel that holds one row. It follows the width alone, and so do row sums."""
-    return min(max(triton.next_power_of_2(width) // 512, 1), 8)
+    return min(max(next_power_of_2(width) // 512, 1), 8)

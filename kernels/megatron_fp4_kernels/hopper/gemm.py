@@ -26,6 +26,7 @@ from ..overlap import admit_next_kernel, await_inputs
 from ..shift_mask import TILE_COLUMNS, TILE_ROWS, ShiftMaskWeights, unpack_codes, unpack_scales
 from .warp_groups import (
     LAUNCH,
+    UNSWIZZLED,
     Ring,
     Span,
     await_room,
@@ -46,6 +47,7 @@ from .warp_groups import (
 LEAST_TILE_ROWS = 64
 _PART, _DEPTH = gl.constexpr(TILE_ROWS), gl.constexpr(TILE_COLUMNS)
 _STAGES = gl.constexpr(3)
+_WORDS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=64, element_bitwidth=16, rank=3)
 # A job's columns are four of the packed layout's tiles, here called parts.
 _STRIP = gl.constexpr(4 * TILE_ROWS)
 
@@ -73,9 +75,9 @@ def hopper_gemm(
     scales = weights.scales.flatten(0, 1).flatten(1).view(torch.int32)
     _hopper_gemm[(multiprocessors(x.device),)](
         x, gather, row_scales,
-        TensorDescriptor.from_tensor(words, [4, TILE_ROWS, 32], gl.NVMMASharedLayout(64, 16, 3)),
-        TensorDescriptor.from_tensor(scales, [4, 2 * TILE_ROWS], gl.NVMMASharedLayout(0, 32)),
-        weights.outer, groups.tiles, span_descriptor(out, [groups.tile_rows, TILE_ROWS]),
+        TensorDescriptor.from_tensor(words, [4, TILE_ROWS, 32], _WORDS_LAYOUT),
+        TensorDescriptor.from_tensor(scales, [4, 2 * TILE_ROWS], UNSWIZZLED),
+        weights.outer, groups.tiles, span_descriptor(out, groups.tile_rows, TILE_ROWS),
         *weights.shape[1:], **LAUNCH, launch_pdl=True,
     )  # fmt: skip
 

@@ -5,8 +5,11 @@ own pace, so one's GEMM covers the other's arithmetic. Plain Triton cannot say t
 counts the stages that it has passed, in `turn`.
 """
 
+import copy
+import functools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,6 +19,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 # The kernel's own warps are the first warpgroup. Three of them start with equal registers.
 LAUNCH = {"num_warps": 4, "maxnreg": 168}
+UNSWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
 
 
 class Ring(NamedTuple):
@@ -33,11 +37,21 @@ class Span(NamedTuple):
     length: gl.tensor
 
 
-def span_descriptor(matrix: Tensor, block: list[int]) -> TensorDescriptor:
-    """For copies of a `block` within a Span of `matrix` BF16."""
-    ragged = create_ragged_descriptor(matrix, block)
+def span_descriptor(rows: Tensor, height: int, width: int) -> TensorDescriptor:
+    """For copies of blocks within a Span of `rows` BF16, whose other axes count as one."""
+    assert rows.is_contiguous()
+    # Building and checking one anew would cost the host more than the launch does.
+    descriptor = copy.copy(_blank_descriptor(rows.shape[1:].numel(), height, width))
+    descriptor.base = rows
+    return descriptor
+
+
+@functools.cache
+def _blank_descriptor(columns: int, height: int, width: int) -> TensorDescriptor:
+    blank = torch.empty(1, columns, dtype=torch.bfloat16, device="meta")
+    ragged = create_ragged_descriptor(blank, [height, width])
     layout = gl.NVMMASharedLayout.get_default_for(ragged.block_shape, gl.bfloat16)
-    return TensorDescriptor(matrix, ragged.shape, ragged.strides, ragged.block_shape, layout)
+    return TensorDescriptor(blank, ragged.shape, ragged.strides, ragged.block_shape, layout)
 
 
 @gluon.constexpr_function

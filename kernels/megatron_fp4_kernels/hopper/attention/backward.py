@@ -2,17 +2,15 @@
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...attention.backward import empty_row_terms
 from ...attention.sequences import Sequences
 from ...backend import multiprocessors
+from ...sizes import cdiv
 from ...tiles import KEY_BLOCK
 from .. import warp_groups as wg
-from .blocks import (
-    block_descriptor,
-)
+from .blocks import block_descriptor
 from .key_gradient import key_value_gradient
 from .query_gradient import query_gradient
 from .strips import plan_strips
@@ -33,10 +31,9 @@ def attention_backward(
     shares = _shares(qkv, sequences)
     target = qkv_grad if shares == 1 else qkv.new_empty(tokens, kv_heads, shares, 2, head_dim)
     work = sequences.work(1, 2 * KEY_BLOCK, of_keys=True)
-    unswizzled = gl.NVMMASharedLayout(0, 32)
     key_value_gradient[(len(work) * kv_heads * shares,)](
         block_descriptor(qkv), block_descriptor(grad),
-        TensorDescriptor.from_tensor(row_terms, [1, KEY_BLOCK], unswizzled),
+        TensorDescriptor.from_tensor(row_terms, [1, KEY_BLOCK], wg.UNSWIZZLED),
         block_descriptor(target), work, sequences.starts, shares, target.shape[-2],
         *shape, **wg.LAUNCH,
     )  # fmt: skip
@@ -48,7 +45,7 @@ def attention_backward(
 def _shares(qkv: Tensor, sequences: Sequences) -> int:
     """The fewest programs to divide a KV head's queries among, so that none outlasts the rest."""
     assert sequences.lengths is not None
-    tiles = [-(-length // (2 * KEY_BLOCK)) for length in sequences.lengths]
+    tiles = [cdiv(length, 2 * KEY_BLOCK) for length in sequences.lengths]
     mean = qkv.shape[1] * sum(n * (n + 1) / 2 for n in tiles) / multiprocessors(qkv.device)
     queries = qkv.shape[2] - 2
     enough = (n for n in range(1, queries) if queries % n == 0 and max(tiles) <= 1.05 * n * mean)

@@ -21,7 +21,7 @@ WORKER_WARPS, WORKER_REGISTERS = gl.constexpr((4, 1)), gl.constexpr((240, 24))
 
 def block_descriptor(heads: Tensor) -> TensorDescriptor:
     """For blocks of `heads` [tokens, ..., D] BF16."""
-    return wg.span_descriptor(heads.flatten(1), [KEY_BLOCK, heads.shape[-1]])
+    return wg.span_descriptor(heads, KEY_BLOCK, heads.shape[-1])
 
 
 @gluon.jit

@@ -22,15 +22,7 @@ from .blocks import (
     store,
     take,
 )
-from .strips import (
-    Schedule,
-    fill_keys,
-    fill_strips,
-    job_of,
-    plan_strips,
-    rounds,
-    strip_of,
-)
+from .strips import Schedule, fill_keys, fill_strips, job_of, plan_strips, rounds, strip_of
 
 _STAGES = gl.constexpr(4)
 
