@@ -12,7 +12,8 @@ from .overlap import await_inputs
 from .sizes import cdiv, next_power_of_2
 from .tiles import rows_per_tile
 
-_SEGMENT, _DECODE_SEGMENT = 2048, 512
+# Slots that one program sorts. A decode step's few are quicker in a short segment.
+_SEGMENT, _SHORT_SEGMENT = 2048, 512
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,16 @@ def group_by_expert(
         new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4), tile_rows
     )
     slots = expert_ids.numel()
-    segments, bins = max(cdiv(slots, _SEGMENT), 1), next_power_of_2(max(experts, 32))
+    segment = _SHORT_SEGMENT if slots <= _SHORT_SEGMENT else _SEGMENT
+    segments, bins = max(cdiv(slots, segment), 1), next_power_of_2(max(experts, 32))
     counts = None
     if segments > 1:
         counts = new(segments, bins)
-        _count_slots[(segments,)](expert_ids, counts, slots, bins, _SEGMENT, launch_pdl=True)
+        _count_slots[(segments,)](expert_ids, counts, slots, bins, segment, launch_pdl=True)
     _place_slots[(experts, segments)](
         expert_ids, counts, groups.offsets, groups.positions, groups.slots, groups.tokens,
-        groups.tiles, slots, rows, most_tiles, tile_rows, expert_ids.shape[1], bins,
-        _DECODE_SEGMENT if slots <= _DECODE_SEGMENT else _SEGMENT, num_warps=8, launch_pdl=True,
+        groups.tiles, slots, rows, most_tiles, tile_rows, expert_ids.shape[1], bins, segment,
+        num_warps=8, launch_pdl=True,
     )  # fmt: skip
     return groups
 

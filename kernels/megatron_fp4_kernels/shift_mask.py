@@ -32,9 +32,7 @@ class ShiftMaskWeights(PackedWeights):
 
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         super().__init__(shape, device)
-        # An even number of row tiles, as a GEMM program may take two.
-        row_tiles = 2 * cdiv(shape[1], 2 * TILE_ROWS)
-        self.tiles = (shape[0], row_tiles, cdiv(shape[2], TILE_COLUMNS))
+        self.tiles = (shape[0], row_tiles(shape[1]), cdiv(shape[2], TILE_COLUMNS))
         self.words = torch.zeros(*self.tiles, TILE_ROWS, 32, dtype=torch.int16, device=device)
         self.scales = torch.zeros(*self.tiles, TILE_ROWS, 8, dtype=torch.uint8, device=device)
 
@@ -70,11 +68,16 @@ class ShiftMaskWeights(PackedWeights):
         return F.pad(matrices, crop).flatten(0, 1)
 
 
+@triton.constexpr_function
+def row_tiles(rows: int) -> int:
+    """Of a matrix. It is an even number, as a GEMM program may take two."""
+    return (rows + 2 * TILE_ROWS - 1) // (2 * TILE_ROWS) * 2
+
+
 @triton.jit
 def tile_rows(expert: tl.tensor, n: tl.tensor, N: tl.constexpr, K: tl.constexpr) -> tl.tensor:
     """Where rows `n` of a matrix start, in rows of tiles. The next 128 columns are 64 further."""
-    ROW_TILES: tl.constexpr = (N + 127) // 128 * 2
-    return (expert.to(tl.int64) * ROW_TILES + n // 64) * ((K + 127) // 128 * 64) + n % 64
+    return (expert.to(tl.int64) * row_tiles(N) + n // 64) * ((K + 127) // 128 * 64) + n % 64
 
 
 @triton.jit

@@ -23,7 +23,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ..backend import multiprocessors
 from ..grouping import Groups, load_tile
 from ..overlap import admit_next_kernel, await_inputs
-from ..shift_mask import TILE_COLUMNS, TILE_ROWS, ShiftMaskWeights, unpack_codes, unpack_scales
+from ..shift_mask import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    ShiftMaskWeights,
+    row_tiles,
+    unpack_codes,
+    unpack_scales,
+)
 from .warp_groups import (
     LAUNCH,
     UNSWIZZLED,
@@ -141,7 +148,7 @@ def _load(
         if row_scales is not None:
             factors = gl.load(row_scales + _sources(gather, first, height, ROWS, ONE_EACH))
         factors *= gl.load(expert_scales + expert)
-        row_tile = expert * ((N + 127) // 128 * 2) + job % STRIPS * 4
+        row_tile = expert * row_tiles(N) + job % STRIPS * 4
         for step in range((K + _DEPTH - 1) // _DEPTH):
             filled, stage = await_room(ring, turn), stage_of(ring, turn)
             inside = k < K - step * _DEPTH if K % _DEPTH else None

@@ -19,6 +19,7 @@ from .blocks import (
     fill,
     new_block_ring,
     positions,
+    read_work,
     start_scores,
     start_sum,
     store,
@@ -48,15 +49,14 @@ def key_value_gradient(
     """`target` has `slots` heads for each KV head and share; the last two receive the result."""
     entry = work + gl.program_id(0) // (KV_HEADS * shares) * 2
     part = gl.program_id(0) % (KV_HEADS * shares)
-    sequence, first_block = gl.load(entry), 2 * gl.load(entry + 1)
-    start = gl.load(starts + sequence)
-    span, heads = wg.Span(start, gl.load(starts + sequence + 1) - start), QUERIES // shares
+    sequence, first_block, span = read_work(entry, starts)
+    heads = QUERIES // shares
     steps = (gl.cdiv(span.length, BLOCK) - first_block) * heads
     job = _Job(span, part // shares, first_block, part % shares * heads, heads, steps)
 
     own, ring = new_block_ring(qkv, 2), new_block_ring(qkv, _STAGES)
     terms = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, 1, BLOCK], row_terms.layout)
-    slot, terms_start = (part + 1) * slots - 2, padded_start(start, sequence)
+    slot, terms_start = (part + 1) * slots - 2, padded_start(span.start, sequence)
     gl.warp_specialize(
         [
             (_differentiate, (own, ring, terms, job, target, slot, SCALE, 0)),

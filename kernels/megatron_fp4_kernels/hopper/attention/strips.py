@@ -15,9 +15,7 @@ from ...attention.sequences import Sequences
 from ...backend import multiprocessors
 from ...tiles import KEY_BLOCK
 from .. import warp_groups as wg
-from .blocks import (
-    fill,
-)
+from .blocks import fill, read_work
 
 
 class Schedule(NamedTuple):
@@ -59,9 +57,7 @@ def rounds(schedule: Schedule) -> gl.tensor:
 def job_of(schedule: Schedule, round_: gl.tensor) -> Job:
     index = round_ * gl.num_programs(0) + _seat(round_)
     entry = schedule.work + index // schedule.KV_HEADS * 2
-    sequence, first_strip = gl.load(entry), 2 * gl.load(entry + 1)
-    start = gl.load(schedule.starts + sequence)
-    span = wg.Span(start, gl.load(schedule.starts + sequence + 1) - start)
+    sequence, first_strip, span = read_work(entry, schedule.starts)
     key_blocks = (first_strip + 1) // schedule.QUERIES + 1
     return Job(sequence, span, index % schedule.KV_HEADS, first_strip, key_blocks)
 
