@@ -32,9 +32,8 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
         assert found
         return found
 
-    gemms = instructions("_hopper_gemm" if architecture == 90 else "_native_gemm")
-    assert all(instruction in used for used in gemms)
-    if architecture == 90:
-        assert all(instruction in used for used in instructions("hopper.attention"))
-    else:
+    on_hopper = ("_tiled_gemm", "_hopper_gemm", "hopper.attention")
+    for name in on_hopper if architecture == 90 else ("_native_gemm",):
+        assert all(instruction in used for used in instructions(name))
+    if architecture != 90:
         assert all("e2m1x2" in used for used in instructions("_quantize_rows"))
