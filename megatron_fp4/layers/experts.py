@@ -30,6 +30,7 @@ class ExpertProjection(nn.Module):
             if recipe.fp4_weights
             else None
         )
+        self._has_given_codes = False
 
     @property
     def operand(self) -> Weights:
@@ -40,6 +41,10 @@ class ExpertProjection(nn.Module):
     def own_experts(self) -> slice:
         first = self.groups.ep.rank() * self.shape[0]
         return slice(first, first + self.shape[0])
+
+    def given_codes(self) -> Quantized | None:
+        """The codes that `fill` was given, while they are in use. `weight` cannot restore them."""
+        return self.packed.load() if self.packed is not None and self._has_given_codes else None
 
     def allocate(self) -> None:
         if not len(self.weight):
@@ -58,11 +63,13 @@ class ExpertProjection(nn.Module):
         self.weight.copy_(dequantize(rows).view(self.shape))
         if self.packed is not None:
             self.packed.store(rows)
+            self._has_given_codes = True
 
     @torch.no_grad()
     def requantize(self) -> None:
         if self.packed is not None:
             self.packed.quantize_from(self.weight)
+            self._has_given_codes = False
 
     def release(self) -> None:
         """Keep only the packed copy, for a model that will not be trained."""

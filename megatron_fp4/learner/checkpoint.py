@@ -20,6 +20,7 @@ from megatron_fp4.layers.experts import ExpertProjection
 from megatron_fp4.layers.policy import Policy
 from megatron_fp4.models.checkpoint import TENSORS
 from megatron_fp4.models.checkpoint_tensors import CheckpointTensors
+from megatron_fp4.models.checkpoint_weights import code_tensors
 from megatron_fp4.models.hf_names import EMBEDDING, HEAD
 from megatron_fp4.models.load import own_rows
 
@@ -72,6 +73,9 @@ def _weights(policy: Policy) -> Iterator[_Piece]:
         is_writer = replicas.rank() == 0 and not _is_copy(policy, module)
         first, rows = own_rows(policy, module).start, _whole_rows(policy, name, module)
         yield _Piece(name, module.get_parameter("weight"), first, rows, is_writer)
+        if is_writer and isinstance(module, ExpertProjection) and (codes := module.given_codes()):
+            for part, data in code_tensors(name, codes, len(module.weight)).items():
+                yield _Piece(part, data, first, rows, is_writer)
 
 
 def _optimizer_state(policy: Policy, optimizer: Any) -> Iterator[_Piece]:

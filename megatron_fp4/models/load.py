@@ -10,7 +10,7 @@ from megatron_fp4.errors import UserError
 from megatron_fp4.layers.experts import ExpertProjection
 from megatron_fp4.layers.kernel_choice import choose_kernels
 from megatron_fp4.layers.policy import Policy
-from megatron_fp4.models.checkpoint_tensors import CheckpointTensors
+from megatron_fp4.models.checkpoint_weights import CheckpointWeights
 from megatron_fp4.models.hf_weights import HFWeights
 from megatron_fp4.models.random_weights import RandomWeights
 from megatron_fp4.models.source import ModelSource
@@ -58,7 +58,7 @@ def _weights_of(source: ModelSource, config: Config) -> WeightSource:
     if source.folder is None:
         return RandomWeights(source.architecture, source.config, config.run.seed)
     if source.is_checkpoint:
-        return CheckpointTensors(source.folder)
+        return CheckpointWeights(source.folder)
     return HFWeights(source.weights_folder(), source.architecture, source.hf_config["model_type"])
 
 

@@ -14,6 +14,7 @@ from megatron_fp4.models.checkpoint_tensors import CheckpointTensors
 from megatron_fp4.parallel import world
 from megatron_fp4.rl.grpo import GRPO, train
 from megatron_fp4.rl.run import open_run
+from tests.support.exports import save_foreign_nvfp4_model
 from tests.support.resuming import (
     assert_same_run,
     assert_same_tensors,
@@ -25,23 +26,27 @@ from tests.support.runs import run_ranks, tiny_config
 
 TP2_EP2 = ("parallel.tp=2", "parallel.ep=2")
 PP2 = ("parallel.pp=2", "model.tie_embeddings=true")
+FROZEN_CODES = ("model.path={root}/nvfp4", "learner.freeze=[*.gate_up.*,*.down.*]")
 BROKEN_RUNS = {
     "tp2-ep2": (*TP2_EP2, "algorithm.kl_coef=0.1", "data.eval=task:next-digit", "eval.every=2"),
     "pp2-tied": PP2,
     # All of the first stage, and on the second the optimizer's part for the experts.
     "frozen": ("parallel.pp=2", "learner.freeze=[embedding.*,*.layers.0.*,*.gate_up.*,*.down.*]"),
+    "codes-ep2": ("parallel.ep=2", *FROZEN_CODES),
 }
 MOVES = {
     "ep4": ("tp2-ep2", "parallel.ep=4"),
     "tp4": ("tp2-ep2", "parallel.tp=4"),
     "pp2-ep2": ("tp2-ep2", "parallel.pp=2", "parallel.ep=2"),
     "tp2-tied": ("pp2-tied", "parallel.tp=2", "model.tie_embeddings=true"),
+    "codes-ep4": ("codes-ep2", "parallel.ep=4", *FROZEN_CODES),
 }
 
 
 def config_of(run_dir, *settings):
     short = ("run.steps=4", "rollout.max_new_tokens=2", "eval.max_new_tokens=2")
-    return tiny_config(f"run.dir={run_dir}", *short, *settings)
+    filled = (setting.format(root=run_dir.parent) for setting in settings)
+    return tiny_config(f"run.dir={run_dir}", *short, *filled)
 
 
 def stop_after_two_steps(config):
@@ -82,6 +87,7 @@ def run_all(root):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("layouts")
+    save_foreign_nvfp4_model(root)
     run_ranks(4, "tests.rl.test_resume_layouts", root)
     return root
 

@@ -10,7 +10,7 @@ from megatron_fp4.export.model import export_model
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.learner.loss import likelihood_loss
 from megatron_fp4.parallel import world
-from tests.support.hf_models import load, random_rollouts
+from tests.support.hf_models import edit_tensors, load, random_rollouts, read_tensors, save_hf_model
 from tests.support.runs import tiny_config
 
 SMALL_SHARDS = 30_000
@@ -19,6 +19,15 @@ SMALL_SHARDS = 30_000
 def export(model, format, output, *overrides):
     export_model(tiny_config(f"model.path={model}", *overrides), format, output, 256)
     return output
+
+
+def save_foreign_nvfp4_model(folder):
+    """As another quantiser's might be: ours would not choose these scales for these values."""
+    model = export(save_hf_model(folder / "bf16", "qwen"), "nvfp4", folder / "nvfp4")
+    codes = {name: t for name, t in read_tensors(model).items() if t.dtype == torch.uint8}
+    # Without its lowest bit a code is at most 4, where we would scale its block up to 6.
+    edit_tensors(model, {name: pairs & 0xEE for name, pairs in codes.items()})
+    return model
 
 
 def export_every_kind(models, output, *overrides):
