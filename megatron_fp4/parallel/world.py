@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import os
 from datetime import timedelta
 from weakref import WeakSet
@@ -43,7 +44,7 @@ def start(layout: ParallelConfig) -> None:
 
 
 def leave() -> None:
-    """End an orderly run. Every rank must call this. Another may then `start`."""
+    """End an orderly run on every rank, once its models are let go. Another may then `start`."""
     global _layout
     if dist.is_initialized():
         _drop_graphs()
@@ -51,6 +52,9 @@ def leave() -> None:
         dist.destroy_process_group()
         _layout = None
         _host_group.cache_clear()
+        # A gloo group joins its threads only when it is freed, and models hold groups in cycles.
+        # A thread that is still freeing a tensor when Python exits would abort the process.
+        gc.collect()
 
 
 def new_graph() -> torch.cuda.CUDAGraph:

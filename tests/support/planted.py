@@ -73,13 +73,17 @@ def measurements(policy, config):
     return health.metrics() | report.errors[-1] | {"kl": report.kl}
 
 
+def check(folder, layout):
+    config = config_for(*map(int, layout.split(",")))
+    policy = policy_for(config)
+    for name in OPERATORS if layout == "2,2,1" else ["accumulation"]:
+        assert_located(policy, config, name)
+    assert_no_bit_differs(policy, config)
+    found = measurements(policy, config)
+    if world.rank() == 0:
+        Path(folder, layout).write_text(json.dumps(found))
+
+
 if __name__ == "__main__":
     for layout in sys.argv[2:]:
-        config = config_for(*map(int, layout.split(",")))
-        policy = policy_for(config)
-        for name in OPERATORS if layout == "2,2,1" else ["accumulation"]:
-            assert_located(policy, config, name)
-        assert_no_bit_differs(policy, config)
-        found = measurements(policy, config)
-        if world.rank() == 0:
-            Path(sys.argv[1], layout).write_text(json.dumps(found))
+        check(sys.argv[1], layout)
