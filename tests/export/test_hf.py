@@ -12,7 +12,6 @@ from megatron_fp4.export.model import export_model
 from megatron_fp4.learner.forward import score
 from tests.support.exports import SMALL_SHARDS, export
 from tests.support.hf_models import (
-    assert_same_tensors,
     random_hf_model,
     random_rollouts,
     read_json,
@@ -20,6 +19,7 @@ from tests.support.hf_models import (
     save_hf_model,
 )
 from tests.support.models import policy_for
+from tests.support.numbers import assert_same_tensors
 from tests.support.runs import tiny_config
 
 

@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.exports import export
 from tests.support.hf_models import (
-    assert_same_tensors,
     logprobs_of,
     read_json,
     read_tensors,
     save_hf_model,
 )
+from tests.support.numbers import assert_same_tensors
 from tests.support.runs import random_requests, write_rows
 
 TEXTS = [request.prompt_ids for request in random_requests([30] * 8)]

@@ -6,7 +6,8 @@ import pytest
 
 from megatron_fp4.rl.grpo import train
 from tests.support.exports import export, save_foreign_nvfp4_model
-from tests.support.hf_models import assert_same_tensors, read_tensors
+from tests.support.hf_models import read_tensors
+from tests.support.numbers import assert_same_tensors
 from tests.support.resuming import assert_same_run, repeatable_metrics, saved_tensors
 from tests.support.runs import tiny_config
 

@@ -15,9 +15,9 @@ from megatron_fp4.parallel import world
 from megatron_fp4.rl.grpo import GRPO, train
 from megatron_fp4.rl.run import open_run
 from tests.support.exports import save_foreign_nvfp4_model
+from tests.support.numbers import assert_same_tensors
 from tests.support.resuming import (
     assert_same_run,
-    assert_same_tensors,
     checkpoint_names,
     repeatable_metrics,
     saved_tensors,

@@ -80,13 +80,6 @@ def edit_tensors(folder, changes):
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
-def assert_same_tensors(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
-        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (actual[name], tensor))), name
-
-
 def random_rollouts(count=4, length=24):
     requests = random_requests([length] * count)
     return [Rollout(request.prompt_ids[:1], request.prompt_ids[1:], []) for request in requests]

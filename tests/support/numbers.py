@@ -27,3 +27,10 @@ def assert_gradients_match(output, inputs, expected, wide_inputs, tolerance=2 * 
     wanted = torch.autograd.grad(expected, wide_inputs, grad.double())
     for got, want in zip(actual, wanted, strict=True):
         assert relative_error(got, want) < tolerance
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (actual[name], tensor))), name

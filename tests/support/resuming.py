@@ -1,11 +1,11 @@
 """Read what a run left in its folder, by Megatron's and TensorBoard's own readers."""
 
-import torch
 from megatron.core import dist_checkpointing
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from megatron_fp4.config import ParallelConfig
 from megatron_fp4.parallel import world
+from tests.support.numbers import assert_same_tensors
 from tests.support.runs import read_rows
 
 
@@ -33,11 +33,6 @@ def repeatable_metrics(run_dir):
     machine = ("time/", "speed/", "memory/")
     rows = read_rows(run_dir / "metrics.jsonl")
     return [{key: row[key] for key in row if not key.startswith(machine)} for row in rows]
-
-
-def assert_same_tensors(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
 
 
 def assert_same_run(resumed, unbroken, steps):
