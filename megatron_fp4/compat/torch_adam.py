@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
-from megatron.core.utils import local_multi_tensor_applier, local_multi_tensor_l2_norm
+from megatron.core.utils import local_multi_tensor_applier
 
 from megatron_fp4.compat.host_adam import HostAdam, HostAdamConfig
 from megatron_fp4.config.learner import OptimConfig
@@ -40,7 +40,7 @@ def gradient_norm(optimizer: Any) -> float:
     with patch.multiple(
         clip_grads,
         multi_tensor_applier=local_multi_tensor_applier,
-        l2_norm_impl=local_multi_tensor_l2_norm,
+        l2_norm_impl=_l2_norm,
         multi_tensor_scale_tensor_impl=None,  # Else the root is taken in FP32.
     ):
         return float(optimizer.get_grad_norm())
@@ -80,6 +80,13 @@ def adam_shards(optimizer: Any) -> Iterator[tuple[torch.Tensor, int, dict[str, t
             state = part._get_main_param_and_optimizer_states(parameter)
             first = part._get_model_param_range_map(parameter)["param"].start
             yield parameter, first, {key: state[key] for key in ("param", "exp_avg", "exp_avg_sq")}
+
+
+def _l2_norm(
+    _chunk: int, _flag: torch.Tensor, tensors: list[list[torch.Tensor]], _each: bool
+) -> tuple[torch.Tensor, None]:
+    """Upstream's own stand-in for apex's waits for the device once for each tensor."""
+    return torch.stack([tensor.norm() for tensor in tensors[0]]).norm()[None], None
 
 
 def _fused_adam(param_groups: list[dict[str, Any]]) -> torch.optim.AdamW:

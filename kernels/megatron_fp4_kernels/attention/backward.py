@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..runtime.launch import quick_launch
 from ..runtime.tiles import attention_tuning
 from .sequences import Sequences, locate_keys, read_work
 
@@ -54,6 +55,7 @@ def empty_row_terms(lse: Tensor, sequences: Sequences) -> Tensor:
     return lse.new_zeros(2 * len(lse), sequences.padded_terms)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["tokens", "padded"])
 def _query_gradient(
     qkv: tl.tensor, memory: tl.tensor, out: tl.tensor, grad: tl.tensor, lse: tl.tensor,
@@ -100,6 +102,7 @@ def _query_gradient(
     tl.store(qkv_grad + q_at, acc * SCALE, real[:, None])
 
 
+@quick_launch
 @triton.jit
 def _key_value_gradient(
     qkv: tl.tensor, memory: tl.tensor, grad: tl.tensor, row_terms: tl.tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..formats import fp8_kv
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 
 
@@ -101,6 +102,7 @@ def load_cached_block(
     return k, v
 
 
+@quick_launch
 @triton.jit
 def _append_to_cache(
     qkv: tl.tensor, addresses: tl.tensor, pages: tl.tensor, slots: tl.tensor,

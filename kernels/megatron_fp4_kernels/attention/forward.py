@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import admit_next_kernel, await_inputs
 from ..runtime.tiles import KEY_SEGMENT, attention_tuning
 from .cache import PagedCache, cache_pointers, load_cached_block
@@ -43,6 +44,7 @@ def attention_forward(
     return out
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["tokens", "most_pages"])
 def _attention(
     qkv: tl.tensor, work: tl.tensor, kv_lengths: tl.tensor,

@@ -81,9 +81,17 @@ class Sequences:
         assert self.lengths is not None
         return _spans(self.lengths, self.prefixes)
 
-    @property
+    @cached_property
     def padded_terms(self) -> int:
         return int(_whole_tiles(self.spans.reach).sum())
+
+    @cached_property
+    def key_tile_work(self) -> tuple[int, int]:
+        """The tiles of queries that attend to a tile of keys: summed over those, and at most."""
+        keys, queries = (
+            _whole_tiles(tokens) // PREFIX_UNIT for tokens in (self.spans.length, self.spans.reach)
+        )
+        return int((keys * queries - keys * (keys - 1) // 2).sum()), int(queries.max())
 
     def work(
         self, rows_per_token: int, tile_rows: int, *, of_keys: bool = False, padded_to: int = 1

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.sizes import next_power_of_2
 from ..runtime.tiles import row_warps
 
@@ -48,6 +49,7 @@ def store_row_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
     return _LARGEST / amax
 
 
+@quick_launch
 @triton.jit
 def _to_fp8(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, K: tl.constexpr, PADDED: tl.constexpr

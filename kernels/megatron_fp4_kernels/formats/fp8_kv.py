@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.triton_compat import compiles_for_tcgen05
 
@@ -89,6 +90,7 @@ def decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     return tiny * (scales * _E4M3_TO_BF16).to(tl.bfloat16)[:, None]
 
 
+@quick_launch
 @triton.jit
 def _round_heads(qkv: tl.tensor, SLOTS: tl.constexpr, D: tl.constexpr) -> None:
     await_inputs()

@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
 from .nvfp4 import pack_nibbles
 from .weights import FP8_DIVISOR, PackedWeights
@@ -129,6 +130,7 @@ def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.ten
     return values
 
 
+@quick_launch
 @triton.jit
 def _unpack_weights(
     words: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr,

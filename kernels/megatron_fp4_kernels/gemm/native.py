@@ -12,6 +12,7 @@ from torch import Tensor
 from ..formats.nvfp4 import Quantized
 from ..formats.weights import RowMajorWeights
 from ..moe.grouping import load_tile
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import admit_next_kernel, await_inputs
 from ..runtime.sizes import cdiv
 from ..runtime.tiles import Tile
@@ -34,6 +35,7 @@ def native_gemm(
     )  # fmt: skip
 
 
+@quick_launch
 @triton.jit
 def _native_gemm(
     x_codes: tl.tensor, x_scales: tl.tensor, row_scales: tl.tensor, gather: tl.tensor,

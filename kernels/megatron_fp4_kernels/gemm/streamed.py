@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..formats.shift_mask import ShiftMaskWeights, load_weights, tile_rows
 from ..moe.grouping import load_tile
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import admit_next_kernel, await_inputs
 from ..runtime.sizes import cdiv
 from ..runtime.tiles import Tile
@@ -56,6 +57,7 @@ def load_scales(
     return scale
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["rows"])
 def _streamed_gemm(
     x: tl.tensor, gather: tl.tensor, row_scales: tl.tensor,

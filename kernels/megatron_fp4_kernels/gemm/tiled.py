@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..moe.grouping import load_tile
 from ..runtime.kernel_path import multiprocessors
+from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
 from ..runtime.tiles import tuning
 from .streamed import load_scales
@@ -71,6 +72,7 @@ def _halves(acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, acc.shape[1] // 2)), 0, 2, 1))
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["rows"])
 def _tiled_gemm(
     x: tl.tensor, gather: tl.tensor, row_scales: tl.tensor,
@@ -112,6 +114,7 @@ def _tiled_gemm(
         store_ragged(out, first, height, [0, strip * BN + BN // 2], high.to(out.dtype))
 
 
+@quick_launch
 @triton.jit
 def _weight_gradient(
     out: tl.tensor, left: tl.tensor, gather: tl.tensor, right: tl.tensor, offsets: tl.tensor,

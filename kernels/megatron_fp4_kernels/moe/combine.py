@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import cdiv, next_power_of_2
 
@@ -52,6 +53,7 @@ def combine_reference(rows: Tensor, positions: Tensor, weights: Tensor | None) -
     return acc.to(rows.dtype)
 
 
+@quick_launch
 @triton.jit
 def _combine(
     rows: tl.tensor, positions: tl.tensor, weights: tl.tensor, out: tl.tensor,
@@ -69,6 +71,7 @@ def _combine(
     tl.store(out + token * H + column, acc, column < H)
 
 
+@quick_launch
 @triton.jit
 def _copy_to_rows(
     x: tl.tensor, positions: tl.tensor, out: tl.tensor,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import cdiv, next_power_of_2
 from ..runtime.tiles import rows_per_tile
@@ -111,6 +112,7 @@ def scatter_rows(rows: Tensor, grouping: Grouping) -> Tensor:
     return out
 
 
+@quick_launch
 @triton.jit
 def _scatter_rows(
     rows: tl.tensor, offsets: tl.tensor, targets: tl.tensor, out: tl.tensor,
@@ -123,6 +125,7 @@ def _scatter_rows(
     tl.store(out + target * H + column, tl.load(rows + row * H + column, inside), inside)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["slots"])
 def _count_slots(
     expert_ids: tl.tensor, counts: tl.tensor, slots: tl.int32,
@@ -135,6 +138,7 @@ def _count_slots(
     tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), histogram)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["slots", "rows", "most_tiles", "tile_rows"])
 def _place_slots(
     expert_ids: tl.tensor, counts: tl.tensor, offsets: tl.tensor, positions: tl.tensor,

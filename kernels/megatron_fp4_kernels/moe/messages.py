@@ -15,6 +15,7 @@ from torch import Tensor
 from ..formats.nvfp4 import Quantized
 from ..formats.quantize import block_columns, empty_quantized, load_unpacked, padded_blocks
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import next_power_of_2, round_up
 
@@ -98,6 +99,7 @@ def copy_bytes(
     tl.store(target + column, tl.load(source + column, column < WIDTH), column < WIDTH)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["first_expert", "experts"])
 def _unpack_tokens(
     message: tl.tensor, parts: tl.tuple, unpacked: tl.tensor, ids: tl.tensor, targets: tl.tensor,

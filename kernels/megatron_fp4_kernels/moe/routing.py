@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import next_power_of_2
 
@@ -142,6 +143,7 @@ def _in_best_groups(
     return is_kept
 
 
+@quick_launch
 @triton.jit
 def _top_k(
     logits: tl.tensor, padding: tl.tensor, weights: tl.tensor, ids: tl.tensor,
@@ -177,6 +179,7 @@ def _top_k(
     tl.store(ids + token * TOP_K + rank, expert, chosen)
 
 
+@quick_launch
 @triton.jit
 def _top_k_backward(
     grad: tl.tensor, logits: tl.tensor, weights: tl.tensor, ids: tl.tensor, logits_grad: tl.tensor,

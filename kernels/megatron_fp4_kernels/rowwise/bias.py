@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..runtime.gradients import accumulate, widen
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import cdiv
 
@@ -35,6 +36,7 @@ class _AddBias(torch.autograd.Function):
         return grad, accumulate(ctx.bias, lambda acc: acc.add_(grad.sum(0, dtype=torch.float32)))
 
 
+@quick_launch
 @triton.jit
 def _add_bias(
     x: tl.tensor, bias: tl.tensor, out: tl.tensor, N: tl.constexpr, COLUMNS: tl.constexpr

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import cdiv
 
@@ -37,6 +38,7 @@ class _AddResidual(torch.autograd.Function):
         return grad, grad if ctx.multiplier == 1 else grad * ctx.multiplier, None
 
 
+@quick_launch
 @triton.jit
 def _add_residual(
     residual: tl.tensor, branch: tl.tensor, out: tl.tensor, count: tl.int64,

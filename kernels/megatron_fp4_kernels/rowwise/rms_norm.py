@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..runtime.gradients import accumulate_rows, widen
 from ..runtime.kernel_path import multiprocessors, uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import next_power_of_2
 from ..runtime.tiles import row_warps
@@ -82,6 +83,7 @@ def as_gain(weight: tl.tensor, ZERO_CENTERED: tl.constexpr) -> tl.tensor:
     return gain
 
 
+@quick_launch
 @triton.jit
 def _rms_norm_forward(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor,
@@ -95,6 +97,7 @@ def _rms_norm_forward(
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / H + EPS) * gain, column < H)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_backward(
     x: tl.tensor, weight: tl.tensor, grad: tl.tensor, residual_grad: tl.tensor,

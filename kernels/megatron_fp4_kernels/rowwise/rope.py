@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..runtime.gradients import accumulate_rows
 from ..runtime.kernel_path import multiprocessors, uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import cdiv
 from .rms_norm import as_gain, rms_norm_reference
@@ -166,6 +167,7 @@ def _gains(
     return as_gain(low, ZERO_CENTERED), as_gain(high, ZERO_CENTERED)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["heads"])
 def _rope_forward(
     qkv: tl.tensor, positions: tl.tensor, table: tl.tensor,
@@ -193,6 +195,7 @@ def _rope_forward(
     )  # fmt: skip
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["heads"])
 def _rope_backward(
     qkv: tl.tensor, positions: tl.tensor, table: tl.tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..runtime.gradients import accumulate_rows, widen
 from ..runtime.kernel_path import multiprocessors, uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import next_power_of_2
 from ..runtime.tiles import row_warps
@@ -57,6 +58,7 @@ def _load_row(row: tl.tensor, H: tl.constexpr, PADDED: tl.constexpr) -> tl.tenso
     return tl.load(row + column, column < H, 0.0).to(tl.float32)
 
 
+@quick_launch
 @triton.jit
 def _add_gated_forward(
     routed: tl.tensor, shared: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor,
@@ -69,6 +71,7 @@ def _add_gated_forward(
     tl.store(out + row + column, total, column < H)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["rows"])
 def _add_gated_backward(
     grad: tl.tensor, shared: tl.tensor, x: tl.tensor, weight: tl.tensor,

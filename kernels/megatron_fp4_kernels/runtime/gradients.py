@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import quick_launch
 from .sizes import cdiv, next_power_of_2
 
 
@@ -40,6 +41,7 @@ def accumulate_rows(weight: Tensor, partials: Tensor) -> Tensor | None:
     return accumulate(weight, lambda acc: launch(acc, partials, *shape))
 
 
+@quick_launch
 @triton.jit
 def _add_rows(
     acc: tl.tensor, partials: tl.tensor,

@@ -5,7 +5,6 @@ own pace, so one's GEMM covers the other's arithmetic. Plain Triton cannot say t
 counts the stages that it has passed, in `turn`.
 """
 
-import copy
 import functools
 from typing import NamedTuple
 
@@ -43,14 +42,14 @@ def span_descriptor(rows: Tensor, height: int, width: int) -> TensorDescriptor:
     """For copies of blocks within a Span of `rows` BF16, whose other axes count as one."""
     assert rows.is_contiguous()
     # Building and checking one anew would cost the host more than the launch does.
-    descriptor = copy.copy(_blank_descriptor(rows.shape[1:].numel(), height, width))
-    descriptor.base = rows
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(vars(_blank_descriptor(rows.shape[1:], height, width)), base=rows)
     return descriptor
 
 
 @functools.cache
-def _blank_descriptor(columns: int, height: int, width: int) -> TensorDescriptor:
-    blank = torch.empty(1, columns, dtype=torch.bfloat16, device="meta")
+def _blank_descriptor(row: torch.Size, height: int, width: int) -> TensorDescriptor:
+    blank = torch.empty(1, row.numel(), dtype=torch.bfloat16, device="meta")
     ragged = create_ragged_descriptor(blank, [height, width])
     layout = gl.NVMMASharedLayout.get_default_for(ragged.block_shape, gl.bfloat16)
     return TensorDescriptor(blank, ragged.shape, ragged.strides, ragged.block_shape, layout)

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv, next_power_of_2
 
 CHUNK = 256
@@ -108,6 +109,7 @@ def _scaled(logits: Tensor, scale: float, real_columns: int) -> Tensor:
     return x
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["real_columns"])
 def _chunk_statistics(
     logits: tl.tensor, out: tl.tensor, scale: tl.float32, real_columns: tl.int32,
@@ -126,6 +128,7 @@ def _chunk_statistics(
     tl.store(target + 2, tl.sum(terms * tl.maximum(shifted, -1e30), 1), chunk < CHUNKS)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["stride"])
 def _fold_chunks(
     statistics: tl.tensor, chosen: tl.tensor,
@@ -147,9 +150,10 @@ def _fold_chunks(
     tl.store(entropies + token, log - moment / row_sum)
 
 
+@quick_launch
 @triton.jit(
     do_not_specialize=["real_columns"],
-    do_not_specialize_on_alignment=["columns", "log_totals", "grad"],
+    do_not_specialize_on_alignment=["columns", "lse", "grad"],
 )
 def _logit_gradient(
     logits: tl.tensor, columns: tl.tensor, lse: tl.tensor, grad: tl.tensor, out: tl.tensor,

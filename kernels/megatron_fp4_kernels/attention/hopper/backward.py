@@ -1,6 +1,5 @@
 """The backward's two passes, as in its portable twin. Neither uses atomics."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -44,10 +43,8 @@ def attention_backward(
 
 def _shares(qkv: Tensor, sequences: Sequences) -> int:
     """The fewest programs to divide a KV head's queries among, so that none outlasts the rest."""
-    spans = sequences.spans
-    keys, queries = (np.ceil(tokens / (2 * KEY_BLOCK)) for tokens in (spans.length, spans.reach))
-    mean = qkv.shape[1] * (keys * (queries - (keys - 1) / 2)).sum() / multiprocessors(qkv.device)
-    longest = queries.max()
+    total, longest = sequences.key_tile_work
+    mean = qkv.shape[1] * total / multiprocessors(qkv.device)
     q_heads_per_kv = qkv.shape[2] - 2
     enough = (
         n

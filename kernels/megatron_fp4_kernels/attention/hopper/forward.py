@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ...runtime import warp_groups as wg
+from ...runtime.launch import quick_launch
 from ...runtime.tiles import KEY_BLOCK, KEY_SEGMENT
 from ..sequences import Sequences
 from ..softmax import NO_MAX, fold_scores, merge_statistics
@@ -41,6 +42,7 @@ def attention_forward(qkv: Tensor, sequences: Sequences, scale: float, lse: Tens
     return out
 
 
+@quick_launch
 @gluon.jit(do_not_specialize=["tokens", "jobs"])
 def _packed_attention(
     qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, lse: gl.tensor,

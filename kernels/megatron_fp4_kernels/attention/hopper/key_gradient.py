@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ...runtime import warp_groups as wg
+from ...runtime.launch import quick_launch
 from ...runtime.triton_compat import tma_load
 from ..backward import LOG2_E
 from ..sequences import read_work
@@ -44,6 +45,7 @@ class _Job(NamedTuple):
     steps: gl.tensor
 
 
+@quick_launch
 @gluon.jit(do_not_specialize=["shares", "slots"])
 def key_value_gradient(
     qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_terms: tma.tensor_descriptor,

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ...runtime import warp_groups as wg
+from ...runtime.launch import quick_launch
 from ..backward import LOG2_E
 from .blocks import (
     BLOCK,
@@ -23,6 +24,7 @@ from .strips import Schedule, fill_keys, fill_strips, job_of, rounds, strip_of
 _STAGES = gl.constexpr(6)
 
 
+@quick_launch
 @gluon.jit(do_not_specialize=["tokens", "padded", "jobs"])
 def query_gradient(
     qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, grad: tma.tensor_descriptor,
