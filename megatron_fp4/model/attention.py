@@ -46,12 +46,10 @@ class Attention(MegatronModule):
         self.linear_proj = Replicated(hidden, description.heads * description.head_dim)
         self.proj_bias = Replicated(hidden) if description.output_bias else None
 
-    def forward(
-        self, hidden_states: Tensor, packed_seq_params: TokenLayout, **_: Any
-    ) -> tuple[Tensor, None]:
-        """`hidden_states` is [tokens / TP, 1, H] BF16, and so is the result."""
-        ops, layout = self.operators, packed_seq_params
-        x = gather_tokens(hidden_states.squeeze(1), self.tp_group)
+    def forward(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        """`x` is [tokens / TP, H] BF16, and so is the result."""
+        ops = self.operators
+        x = gather_tokens(x, self.tp_group)
         columns = ops.qkv(x, self.linear_qkv.weight, weight_of(self.qkv_bias))
         qkv, gate = self._norm_and_rotate(columns, layout.positions)
         cache = None
@@ -62,8 +60,7 @@ class Attention(MegatronModule):
         if gate is not None:
             heads = ops.output_gate(heads, gate, None, 0.0)
         heads = heads_to_tokens(heads.flatten(1), self.tp_group)
-        out = ops.attention_output(heads, self.linear_proj.weight, weight_of(self.proj_bias))
-        return out.unsqueeze(1), None
+        return ops.attention_output(heads, self.linear_proj.weight, weight_of(self.proj_bias))
 
     def _norm_and_rotate(self, columns: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
         """This rank's `columns` to its heads, [tokens, KV heads, q_heads_per_kv + 2, D].

@@ -43,13 +43,11 @@ class DeltaNet(MegatronModule):
         self.gated_norm = Replicated(description.head_dim)
         self.linear_proj = Replicated(hidden, description.value_width)
 
-    def forward(
-        self, hidden_states: Tensor, packed_seq_params: TokenLayout, **_: Any
-    ) -> tuple[Tensor, None]:
-        """`hidden_states` is [tokens / TP, 1, H] BF16, and so is the result."""
-        ops, layout, description = self.operators, packed_seq_params, self.description
+    def forward(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        """`x` is [tokens / TP, H] BF16, and so is the result."""
+        ops, description = self.operators, self.description
         cache = None if layout.cache is None else layout.cache.states[self.local_index]
-        x = gather_tokens(hidden_states.squeeze(1), self.tp_group)
+        x = gather_tokens(x, self.tp_group)
         inputs = ops.qkv(x, self.linear_qkv.weight, None)
         inputs = inputs.view(len(x), -1, 2 + description.values_per_key, description.head_dim)
         qkv = ops.convolution(inputs, self.convolution.weight, layout.placement, cache)
@@ -62,4 +60,4 @@ class DeltaNet(MegatronModule):
         z = ops.gate_projection(x, self.linear_z.weight).view(heads.shape)
         heads = ops.output_gate(heads, z, self.gated_norm.weight, self.config.layernorm_epsilon)
         heads = heads_to_tokens(heads.flatten(1), self.tp_group)
-        return ops.attention_output(heads, self.linear_proj.weight, None).unsqueeze(1), None
+        return ops.attention_output(heads, self.linear_proj.weight, None)

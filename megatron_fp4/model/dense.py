@@ -42,10 +42,9 @@ class DenseMLP(RoutedExperts):
         shape = (1, config.hidden_size, width)
         super().__init__(config, pg_collection, shape, recipe, backward, operators, network)
 
-    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-        """`hidden_states` is [tokens / TP, 1, H] BF16, and so is the result."""
-        x = hidden_states.squeeze(1)
-        return self.mix(x, *dense_routes(len(x), x.device)).unsqueeze(1), None
+    def forward(self, x: Tensor, _padding: Tensor | None = None) -> Tensor:
+        """`x` is [tokens / TP, H] BF16, and so is the result."""
+        return self.mix(x, *dense_routes(len(x), x.device))
 
 
 class BF16MLP(nn.Module):
@@ -59,12 +58,8 @@ class BF16MLP(nn.Module):
         self.gate_up = Replicated(2 * width, config.hidden_size)
         self.down = Replicated(config.hidden_size, width)
 
-    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-        """`hidden_states` is [tokens / TP, 1, H] BF16, and so is the result."""
-        return self.transform(hidden_states.squeeze(1)).unsqueeze(1), None
-
-    def transform(self, x: Tensor) -> Tensor:
-        """The same for `x` [tokens, H]."""
+    def forward(self, x: Tensor, _padding: Tensor | None = None) -> Tensor:
+        """`x` is [tokens / TP, H] BF16, and so is the result."""
         ops = self.operators
         hidden = ops.bf16_activation(ops.bf16_gate_up(x, self.gate_up.weight))
         return ops.bf16_down(hidden, self.down.weight)

@@ -45,16 +45,12 @@ class MoE(RoutedExperts):
         self.shared = BF16MLP(config, shared.width, operators) if shared else None
         self.shared_gate = Replicated(1, hidden) if description.gated_shared else None
 
-    def forward(
-        self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
-    ) -> tuple[Tensor, None]:
-        """`hidden_states` is [tokens / TP, 1, H] BF16, and so is the result."""
-        x = hidden_states.squeeze(1)
-        out = self.mix(x, *self.route(x, padding_mask))
-        if self.shared is not None:
-            shared = self.shared.transform(x)
-            out = self.operators.add_shared(out, shared, x, weight_of(self.shared_gate))
-        return out.unsqueeze(1), None
+    def forward(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
+        """`x` is [tokens / TP, H] BF16, and so is the result. `padding` goes to no expert."""
+        out = self.mix(x, *self.route(x, padding))
+        if self.shared is None:
+            return out
+        return self.operators.add_shared(out, self.shared(x), x, weight_of(self.shared_gate))
 
     def route(self, x: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor]:
         """The weights and ids [tokens, top_k] of the experts for `x` [tokens, H]."""

@@ -24,7 +24,6 @@ from megatron_fp4.parallel.experts import ExpertNetwork
 from megatron_fp4.parallel.tensor import gather_columns, gather_tokens, own_tokens
 from megatron_fp4.parallel.transport import Transport
 from megatron_fp4_kernels.gemm.linear import linear_forward
-from megatron_fp4_kernels.rowwise.rms_norm import rms_norm
 
 
 class Policy(GPTModel):
@@ -52,10 +51,10 @@ class Policy(GPTModel):
             layer_spec(architecture, config.precision, index, layers.start, ops, network)
             for index, ops in operators.items()
         ]
-        final_norm = partial(rms_norm, zero_centered=architecture.zero_centered_norms)
+        final_norm = partial(RMSNorm, zero_centered=architecture.zero_centered_norms)
         super().__init__(
             transformer_config(architecture, config),
-            TransformerBlockSubmodules(specs, partial(RMSNorm, final_norm, residual=False)),
+            TransformerBlockSubmodules(specs, final_norm),
             vocab_size=padded_vocabulary(architecture.vocab_size, config.parallel.tp),
             max_sequence_length=architecture.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(),

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
-from torch import Tensor
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from megatron_fp4.config.model import PrecisionConfig
 from megatron_fp4.config.schema import Config
@@ -16,9 +15,10 @@ from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.model.attention import Attention
 from megatron_fp4.model.delta_net import DeltaNet
 from megatron_fp4.model.dense import BF16MLP, DenseMLP
+from megatron_fp4.model.layer import DecoderLayer
 from megatron_fp4.model.moe import MoE
 from megatron_fp4.model.operators import Operators
-from megatron_fp4.model.weight_modules import RMSNorm
+from megatron_fp4.model.weight_modules import Replicated
 from megatron_fp4.parallel.experts import ExpertNetwork
 
 
@@ -86,17 +86,6 @@ def layer_spec(
     network: ExpertNetwork,
 ) -> ModuleSpec:
     """The spec of layer `index`, in a pipeline stage that starts with `first_layer`."""
-
-    def late(role: str) -> Callable[..., Any]:
-        # Looked up at each call, so that a diagnostic can wrap the operator afterwards.
-        return lambda *arguments: getattr(operators, role)(*arguments)
-
-    def residual(role: str) -> Callable[..., Any]:
-        def add(branch: tuple[Tensor, None], residual: Tensor, _dropout: float) -> Tensor:
-            return late(role)(residual, branch[0], architecture.residual_multiplier)
-
-        return lambda _training, _fused: add
-
     layer = architecture.stack[index]
     # Each kind of mixer has its own list of caches.
     local_index = sum(other.mixer == layer.mixer for other in architecture.stack[first_layer:index])
@@ -108,14 +97,17 @@ def layer_spec(
         "network": network,
     }
     submodules = TransformerLayerSubmodules(
-        input_layernorm=partial(RMSNorm, late("attention_norm"), residual=True),
+        input_layernorm=_gain,
         self_attention=ModuleSpec(module, params=mixer),
-        self_attn_bda=residual("attention_residual"),
-        pre_mlp_layernorm=partial(RMSNorm, late("moe_norm"), residual=True),
+        pre_mlp_layernorm=_gain,
         mlp=partial(_mlp_builder(layer.mlp, experts), operators=operators),
-        mlp_bda=residual("moe_residual"),
     )
-    return ModuleSpec(TransformerLayer, submodules=submodules)
+    own = {"operators": operators, "residual_multiplier": architecture.residual_multiplier}
+    return ModuleSpec(DecoderLayer, params=own, submodules=submodules)
+
+
+def _gain(hidden_size: int, **_: Any) -> Replicated:
+    return Replicated(hidden_size)
 
 
 def _mlp_builder(description: mlp.MLP, expert_options: dict[str, Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
 
 from megatron_fp4.parallel import world
+from megatron_fp4_kernels.rowwise.rms_norm import rms_norm
 
 
 def empty_parameter(*shape: int, dtype: torch.dtype = torch.bfloat16) -> nn.Parameter:
@@ -38,17 +39,12 @@ class RowSharded(nn.Module):
 
 
 class RMSNorm(Replicated):
-    """An RMS norm whose operator is `norm`, and which may hand back the residual beside its output.
+    """The final norm. Megatron's refuses sequence parallelism without Transformer Engine."""
 
-    Megatron's own norm refuses sequence parallelism without Transformer Engine.
-    """
-
-    def __init__(self, norm: Any, hidden_size: int, eps: float, residual: bool, **_: Any) -> None:
+    def __init__(self, hidden_size: int, eps: float, zero_centered: bool, **_: Any) -> None:
         super().__init__(hidden_size)
-        self.norm = norm
         self.eps = eps
-        self.returns_residual = residual
+        self.zero_centered = zero_centered
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        out, residual = self.norm(x, self.weight, self.eps)
-        return (out, residual) if self.returns_residual else out
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, self.zero_centered)[0]

@@ -55,7 +55,7 @@ def test_values_and_straight_through_gradients_agree_with_float64(recipe):
     expected = dense_moe(
         *leaves[:2], *matrices, fake_quantize if recipe == "nvfp4" else lambda x: x
     )
-    out = moe(inputs[0][:, None])[0][:, 0]
+    out = moe(inputs[0])
     assert relative_error(out, expected) < 2**-8
     assert_gradients_match(out, inputs, expected, leaves, 1e-2)
 
@@ -66,7 +66,7 @@ def test_the_backward_on_original_operands_is_nearer_to_bf16s_gradient():
         torch.manual_seed(0)
         moe, inputs, leaves = layer_and_leaves(f"precision.backward={backward}")
         grad = randn(24, 64)
-        actual = torch.autograd.grad(moe(inputs[0][:, None])[0][:, 0], inputs, grad)
+        actual = torch.autograd.grad(moe(inputs[0]), inputs, grad)
         wanted = torch.autograd.grad(dense_moe(*leaves, lambda x: x), leaves, grad.double())
         errors.append([relative_error(*pair) for pair in zip(actual, wanted, strict=True)])
     assert all(original < dequantized < 0.4 for original, dequantized in zip(*errors, strict=True))
@@ -79,7 +79,7 @@ def test_the_fp8_backward_changes_no_output_and_rounds_gradients_by_a_few_percen
         torch.manual_seed(0)
         settings = (f"precision.recipe={recipe}", f"precision.backward={backward}")
         moe, inputs, _ = layer_and_leaves(*settings)
-        out = moe(inputs[0][:, None])[0][:, 0]
+        out = moe(inputs[0])
         found.append((out, *torch.autograd.grad(out, inputs, randn(24, 64))))
     out, x, router, gate_up, down = (relative_error(*pair) for pair in zip(*found, strict=True))
     assert out == down == 0

@@ -53,6 +53,6 @@ def _measure(moe: MoE, rows: int) -> Row:
         "GEMMs µs": gemms * 1e6,
         "torch._grouped_mm µs": stock * 1e6,
         "speed-up": stock / gemms,
-        "whole layer µs": replayed_seconds(lambda: moe(x[:, None]), int(repeats)) * 1e6,
+        "whole layer µs": replayed_seconds(lambda: moe(x), int(repeats)) * 1e6,
         "experts it touched": len(routed.unique()),
     }
