@@ -18,7 +18,7 @@ rollout:
   prompts_per_step: 64
   group_size: 16
   max_new_tokens: 20480
-  max_requests: 128  # Each holds 155 MiB of delta-net states.
+  max_requests: 128  # Each holds 132 MiB of delta-net states.
 algorithm:
   clip_low: 0.2
   clip_high: 0.28

@@ -47,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
         help="rows an expert; a length; or BATCH[xCONTEXT[/GROUP_SIZE]], such as 64x8192/16",
     )
     parser.add_argument("--tokens", type=int, default=65536, help="learner: tokens in an update")
-    parser.add_argument("--runs", type=int, default=3, help="learner, prompts: runs to compare")
+    parser.add_argument("--runs", type=int, default=3, help="the runs that a range spans")
     parser.add_argument("--profile", action="store_true", help="print the time by kernel")
     return parser.parse_intermixed_args()
 

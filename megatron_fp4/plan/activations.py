@@ -10,7 +10,15 @@ from typing import NamedTuple
 from megatron_fp4.config.recipes import Recipe
 from megatron_fp4.families.delta_net import DeltaNet
 from megatron_fp4.families.mlp import MLPSizes
-from megatron_fp4.plan.sizes import BF16, DELTA_CHUNK, FP8, FP32, LOGITS_AT_ONCE, NVFP4, RankSizes
+from megatron_fp4.plan.sizes import (
+    BF16,
+    DELTA_BACKWARD_CHUNK,
+    FP8,
+    FP32,
+    LOGITS_AT_ONCE,
+    NVFP4,
+    RankSizes,
+)
 
 
 class LayerKind(NamedTuple):
@@ -108,15 +116,16 @@ class Forward:
         return table + 3 * self.hidden * self.rank.tp
 
     def _saved_by_delta_net(self, mixer: DeltaNet) -> float:
-        # Before and after the convolution; the heads, their gate and the product; the inverses.
-        values = 2 * mixer.qkv_rows + 3 * mixer.value_width + DELTA_CHUNK * mixer.value_heads
-        by_token = BF16 * values + 5 * FP32 * mixer.value_heads
+        # Before and after the convolution; the heads, their gate and the product.
+        values = 2 * mixer.qkv_rows + 3 * mixer.value_width
+        by_token = BF16 * values + 4 * FP32 * mixer.value_heads
         return self.hidden * (1 + self.rank.tp) + self._own_tokens * by_token
 
     def _delta_net_scratch(self, mixer: DeltaNet) -> float:
-        """Its backward holds each chunk's state and that state's gradient."""
-        states = 2 * mixer.value_width * mixer.head_dim / DELTA_CHUNK
-        return BF16 * self._own_tokens * (states + 6 * mixer.value_width + mixer.qkv_rows)
+        """Its backward holds each chunk's state, that state's gradient, and two square tables."""
+        states = 2 * mixer.value_width * mixer.head_dim / DELTA_BACKWARD_CHUNK
+        tables = 2 * mixer.value_heads * DELTA_BACKWARD_CHUNK
+        return BF16 * self._own_tokens * (states + tables + 6 * mixer.value_width + mixer.qkv_rows)
 
     @property
     def _own_tokens(self) -> float:

@@ -21,7 +21,13 @@ LOGITS_AT_ONCE = 1 << 28
 PAGE_TOKENS = 64
 SEGMENT_TOKENS = 512
 CACHE_SHARE = 0.8
-DELTA_CHUNK = 64
+DELTA_CHUNK, DELTA_BACKWARD_CHUNK = 16, 64
+
+
+def most_drafts(architecture: Architecture, wanted: int) -> int:
+    """A delta-net keeps two states, so a decode step may pass only one chunk edge."""
+    has_states = architecture.attention_layers < architecture.layers
+    return min(wanted, DELTA_CHUNK - 1) if has_states else wanted
 
 
 def delta_state_bytes(mixer: DeltaNet, tp: int, drafts: int) -> int:

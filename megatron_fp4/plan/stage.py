@@ -20,6 +20,7 @@ from megatron_fp4.plan.sizes import (
     SEGMENT_TOKENS,
     RankSizes,
     delta_state_bytes,
+    most_drafts,
 )
 from megatron_fp4_kernels.runtime.sizes import cdiv, round_up
 
@@ -76,7 +77,8 @@ class Stage:
     @property
     def request_state_bytes(self) -> int:
         """What this stage's delta-nets keep for all the requests of a batch."""
-        sizes, drafts = self.sizes, self.config.rollout.draft_tokens
+        sizes = self.sizes
+        drafts = most_drafts(sizes.architecture, self.config.rollout.draft_tokens)
         return sizes.requests * sum(delta_state_bytes(m, sizes.tp, drafts) for m in self.delta_nets)
 
     @cached_property

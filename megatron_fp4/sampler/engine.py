@@ -14,6 +14,7 @@ from megatron_fp4.errors import UserError
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.parallel import world
 from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4.plan.sizes import most_drafts
 from megatron_fp4.sampler.bursts import MOST_STEPS, Bursts
 from megatron_fp4.sampler.controller import Controller
 from megatron_fp4.sampler.decode import Burst, DecodeBatch
@@ -57,7 +58,7 @@ def build_engine(
     requests = min(round_up(capacity.requests, tp), batch_tokens)
     # The control's attention waits for the host, and its tokens depend on their neighbours.
     is_aligned = policy.precision.aligned
-    drafts = config.draft_tokens if is_aligned else 0
+    drafts = most_drafts(policy.architecture, config.draft_tokens) if is_aligned else 0
     cache = KVCache(policy)
     states = RequestStates(policy, requests, drafts)
     pages = _cache_pages(config, cache.page_bytes(), states, capacity)

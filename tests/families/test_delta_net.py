@@ -1,4 +1,4 @@
-"""Qwen3.5's multimodal checkpoints, and its delta-nets, whose chunks are 64 tokens long."""
+"""Qwen3.5's multimodal checkpoints, and its delta-nets, whose chunks are 16 tokens long."""
 
 import shutil
 from dataclasses import replace
@@ -64,13 +64,14 @@ def test_chunked_prefill_eviction_and_reused_slots_change_no_bit(sampled):
     assert sampler.counts.prefix_tokens == 0
 
 
-def test_drafts_that_are_kept_or_rejected_across_a_chunk_edge_change_no_bit(tmp_path):
+@pytest.mark.parametrize("drafts", [3, 40], ids=["few", "more-than-a-chunk"])
+def test_drafts_that_are_kept_or_rejected_across_a_chunk_edge_change_no_bit(tmp_path, drafts):
     model = save_hf_model(tmp_path, "qwen3.5", vocab_size=8)
-    policy, config = load(model, "rollout.max_new_tokens=16")
+    policy, config = load(model, "rollout.max_new_tokens=16", f"rollout.draft_tokens={drafts}")
     requests = random_requests([54, 55, 56, 57, 58, 59], vocabulary=8)
     plain = Sampler(policy, config.rollout.model_copy(update={"draft_tokens": 0}), ())
     drafting = Sampler(policy, config.rollout, ())
-    with mock.patch.object(DraftBudget, "choose", return_value=3):
+    with mock.patch.object(DraftBudget, "choose", lambda budget, _: budget.most):
         rollouts = drafting.generate(requests)
     assert rollouts == plain.generate(requests)
     steps = drafting.counts.decode_steps

@@ -17,7 +17,7 @@ from megatron_fp4.plan.sizes import GIB
 from megatron_fp4.sampler import Sampler, engine
 from megatron_fp4.weights.load import load_policy
 from megatron_fp4.weights.source import find_model
-from megatron_fp4_kernels.runtime.tiles import DELTA_CHUNK, KEY_SEGMENT
+from megatron_fp4_kernels.runtime.tiles import DELTA_BACKWARD_CHUNK, DELTA_CHUNK, KEY_SEGMENT
 from megatron_fp4_kernels.vocabulary.logprobs import CHUNK
 from tests.support.runs import random_requests, run_module, tiny_config
 
@@ -138,6 +138,7 @@ def test_the_copied_constants_are_the_codes_own():
     assert sizes.PAGE_TOKENS == engine.PAGE_TOKENS
     assert sizes.SEGMENT_TOKENS == KEY_SEGMENT
     assert sizes.DELTA_CHUNK == DELTA_CHUNK
+    assert sizes.DELTA_BACKWARD_CHUNK == DELTA_BACKWARD_CHUNK
     assert sizes.CACHE_SHARE == engine.CACHE_SHARE
 
 

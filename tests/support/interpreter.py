@@ -18,6 +18,7 @@ from triton.tools import ragged_tma
 
 TORCH_TYPES = {
     tl.float32: torch.float32,
+    tl.float16: torch.float16,
     tl.bfloat16: torch.bfloat16,
     tl.float8e4nv: torch.float8_e4m3fn,
 }

@@ -1,15 +1,15 @@
 """One of Qwen3.5-35B-A3B's delta-nets between its projections, beside flash-linear-attention.
 
 Both sides do the convolution, the norms of queries and keys, the gates, the delta rule and the
-gated norm.
+gated norm. Both are timed inside CUDA graphs, since the baseline's training waits for Python.
 """
 
-import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +24,7 @@ from megatron_fp4_kernels.delta_net import (
 )
 from megatron_fp4_kernels.rowwise.output_gate import gate_heads
 from tools.benchmarks.fla_delta_net import FLADeltaNet
-from tools.benchmarks.measure import Row, profiled, replayed_seconds, seconds
+from tools.benchmarks.measure import Row, profiled, replayed_seconds, span
 
 KEY_HEADS, VALUE_HEADS, DIM, TAPS = 16, 32, 128, 4
 HEADS = (KEY_HEADS, 2 + VALUE_HEADS // KEY_HEADS, DIM)
@@ -72,23 +72,19 @@ def run(arguments: Namespace) -> Iterator[Row]:
         (_random(CHANNELS, 1, TAPS), _random(VALUE_HEADS), _random(VALUE_HEADS), _random(DIM)),
     )
     works = {
-        f"forward and backward of {TRAINING_TOKENS} tokens": (_eager_seconds, _training(layer)),
-        f"decode at batch {DECODE_BATCH}": (replayed_seconds, _decode(layer)),
+        f"forward and backward of {TRAINING_TOKENS} tokens": _training(layer),
+        f"decode at batch {DECODE_BATCH}": _decode(layer),
     }
-    for name, (clock, sides) in works.items():
-        ours, theirs = (1e6 * clock(work) for work in sides)
-        yield {"work": name, "ours µs": ours, "FLA µs": theirs, "ratio": ours / theirs}
+    for name, sides in works.items():
+        ours, theirs = ([1e6 * replayed_seconds(w) for _ in range(arguments.runs)] for w in sides)
+        ratios = np.divide(ours, theirs)
+        yield {"work": name, "ours µs": span(ours), "FLA µs": span(theirs), "ratio": span(ratios)}
     # Last, since a profiler that has run slows what follows.
     if arguments.profile:
-        for name, (_, sides) in works.items():
+        for name, sides in works.items():
             for side, work in zip(("ours", "FLA"), sides, strict=True):
                 with profiled(f"{name}, {side}"):
                     work()
-
-
-def _eager_seconds(work: Work) -> float:
-    work()
-    return statistics.median(seconds(lambda: [work() for _ in range(5)]) for _ in range(7)) / 5
 
 
 def _placement(lengths: list[int], kv_lengths: list[int]) -> Placement:
@@ -101,9 +97,11 @@ def _placement(lengths: list[int], kv_lengths: list[int]) -> Placement:
 def _training(layer: Layer) -> tuple[Work, Work]:
     whole, grad = _placement([len(layer.x)], [len(layer.x)]), torch.randn_like(layer.z)
     leaves = (layer.x, layer.logits, layer.z, *layer.weights)
-    theirs, expected = layer.theirs(), layer.ours(whole).float()
-    if not (theirs.sequence() - expected).norm() < _MOST_ROUNDING * expected.norm():
-        raise MismatchError("The baseline computes another function, so the timing is void.")
+    theirs = layer.theirs()
+    with torch.no_grad():
+        expected = layer.ours(whole).float()
+        if not (theirs.sequence() - expected).norm() < _MOST_ROUNDING * expected.norm():
+            raise MismatchError("The baseline computes another function, so the timing is void.")
     return (
         lambda: torch.autograd.grad(layer.ours(whole), leaves, grad),
         lambda: torch.autograd.grad(theirs.sequence(), theirs.leaves, grad),

@@ -12,9 +12,8 @@ try:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 except ImportError as error:
-    # Without TileLang, its backward refuses Hopper under Triton 3.6.
     raise UserError(
-        f"The baseline is missing ({error}). Run: pip install 'fla-core[tilelang]~=0.6.2'"
+        f"The baseline is missing ({error}). Run: pip install 'fla-core~=0.6.2'"
     ) from error
 
 

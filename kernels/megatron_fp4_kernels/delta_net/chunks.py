@@ -1,19 +1,19 @@
-"""How the delta rule's kernels find and read a chunk."""
+"""How the delta rule's kernels find and read a chunk of C tokens."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .state import CHUNK, cache_pointer
-
-C = tl.constexpr(CHUNK)
+from .state import cache_pointer
 
 
 class Span(NamedTuple):
     """One sequence, whose positions from `earlier` to `end` are in the batch from `start` on.
 
     They touch the chunks from `first` to `stop`. Chunk c has row `base + c` in tables of chunks.
+    kept: [C], where the cache's rings hold the rows of the first chunk.
     """
 
     start: tl.tensor
@@ -23,6 +23,7 @@ class Span(NamedTuple):
     first: tl.tensor
     stop: tl.tensor
     base: tl.tensor
+    kept: tl.tensor
 
 
 class Rows(NamedTuple):
@@ -34,21 +35,30 @@ class Rows(NamedTuple):
     is_old: tl.tensor
 
 
+def head_shape(qkv: Tensor) -> tuple[int, int, int, int]:
+    """The kernels' HEADS, PER_KEY, D and WIDTH."""
+    _, key_heads, parts, dim = qkv.shape
+    return key_heads * (parts - 2), parts - 2, dim, key_heads * parts * dim
+
+
 @triton.jit
-def read_span(spans: tl.tensor, sequence: tl.tensor) -> Span:
-    row = spans + 4 * sequence
-    start, earlier = tl.load(row), tl.load(row + 2)
+def read_span(spans: tl.tensor, ring: tl.tensor, C: tl.constexpr) -> Span:
+    """Of the sequence on the grid's first axis."""
+    row = spans + 4 * tl.program_id(0)
+    start, earlier, slot = tl.load(row), tl.load(row + 2), tl.load(row + 3).to(tl.int64)
     end, first = earlier + tl.load(row + 1), earlier // C
-    base = (start // C + 2 * sequence - first).to(tl.int64)
-    return Span(start, earlier, end, tl.load(row + 3).to(tl.int64), first, tl.cdiv(end, C), base)
+    base = (start // C + 2 * tl.program_id(0) - first).to(tl.int64)
+    kept = slot * ring + (first * C + tl.arange(0, C)) % ring
+    return Span(start, earlier, end, slot, first, tl.cdiv(end, C), base, kept)
 
 
 @triton.jit
-def locate(span: Span, chunk: tl.tensor, ring: tl.tensor) -> Rows:
+def locate(span: Span, chunk: tl.tensor) -> Rows:
+    C: tl.constexpr = span.kept.shape[0]
     position = chunk * C + tl.arange(0, C)
     token = (span.start + position - span.earlier).to(tl.int64)
     is_new = (position >= span.earlier) & (position < span.end)
-    return Rows(token, is_new, span.slot * ring + position % ring, position < span.earlier)
+    return Rows(token, is_new, span.kept, position < span.earlier)
 
 
 @triton.jit
@@ -67,23 +77,23 @@ def store_new(
 
 
 @triton.jit
-def load_head(
-    qkv: tl.tensor, addresses: tl.tensor, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """`columns` of the chunk's new and old rows, and zeros past the sequence's end."""
-    ring = cache_pointer(addresses + 1, tl.bfloat16)
-    old = tl.load(ring + rows.kept[:, None] * WIDTH + columns[None, :], rows.is_old[:, None], 0.0)
-    return tl.where(rows.is_old[:, None], old, load_new(qkv, rows, columns, WIDTH))
+def qkv_ring(addresses: tl.tensor) -> tl.tensor:
+    return cache_pointer(addresses + 1, tl.bfloat16)
 
 
 @triton.jit
-def load_gate(
-    gates: tl.tensor, addresses: tl.tensor, rows: Rows, column: tl.tensor, HEADS: tl.constexpr
+def row_pointers(batch: tl.tensor, ring: tl.tensor, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where each of the chunk's rows starts: in the ring if it is old, and else in the batch."""
+    return tl.where(rows.is_old, ring + rows.kept * WIDTH, batch + rows.token * WIDTH)
+
+
+@triton.jit
+def load_head(
+    qkv: tl.tensor, ring: tl.tensor, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    ring = cache_pointer(addresses + 2, tl.float32)
-    old = tl.load(ring + rows.kept * (2 * HEADS) + column, rows.is_old, 0.0)
-    new = tl.load(gates + rows.token * (2 * HEADS) + column, rows.is_new, 0.0)
-    return tl.where(rows.is_old, old, new)
+    """`columns` of the chunk's new and old rows, and zeros past the sequence's end."""
+    at = row_pointers(qkv, ring, rows, WIDTH)[:, None] + columns[None, :]
+    return tl.load(at, (rows.is_old | rows.is_new)[:, None], 0.0)
 
 
 @triton.jit
@@ -98,13 +108,19 @@ def head_columns(
 @triton.jit
 def decay_matrix(log_decay: tl.tensor) -> tl.tensor:
     """What is left at row i of what row j wrote, [C, C] FP32, with zeros above the diagonal."""
-    i = tl.arange(0, C)
+    i = tl.arange(0, log_decay.shape[0])
     gap = log_decay[:, None] - log_decay[None, :]
     return tl.exp(tl.where(i[:, None] >= i[None, :], gap, -float("inf")))
 
 
 @triton.jit
-def square(table: tl.tensor, entry: tl.tensor) -> tl.tensor:
+def square(table: tl.tensor, entry: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Pointers to one [C, C] entry of `table`."""
     i = tl.arange(0, C)
-    return table + entry * (C * C) + i[:, None] * C + i[None, :]
+    return table + entry * (C * C) + (i[:, None] * C + i[None, :])
+
+
+@triton.jit
+def last_of(values: tl.tensor) -> tl.tensor:
+    C: tl.constexpr = values.shape[0]
+    return tl.sum(tl.where(tl.arange(0, C) == C - 1, values, 0.0))

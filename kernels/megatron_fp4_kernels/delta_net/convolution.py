@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..runtime.gradients import accumulate_rows, widen
 from ..runtime.kernel_path import multiprocessors, uses_reference
-from ..runtime.sizes import cdiv, next_power_of_2
+from ..runtime.launch import quick_launch
+from ..runtime.sizes import cdiv
 from .state import Placement, StateCache, cache_arguments, cache_pointer
 
 _EPS = tl.constexpr(1e-6)
-_TOKENS_PER_TILE = 16
+_TOKENS_PER_TILE = 8
+_PROGRAMS_PER_MULTIPROCESSOR = 16
 
 
 def short_convolution(
@@ -52,12 +54,18 @@ def _convolve(
     """The output, or given its `grad`, the gradient of the sum before the SiLU."""
     tokens, key_heads, parts, dim = x.shape
     out = torch.empty_like(x)
-    _convolution[(cdiv(tokens, _TOKENS_PER_TILE), key_heads * parts)](
+    programs = min(cdiv(tokens, _TOKENS_PER_TILE), _programs_per_head(x))
+    _convolution[(programs, key_heads * parts)](
         x, weight, placement.places, *cache_arguments(cache, x, "inputs"), grad, out, tokens,
         dim**-0.5, key_heads * parts, parts, dim, weight.shape[-1], _TOKENS_PER_TILE,
         enable_fp_fusion=False,
     )  # fmt: skip
     return out
+
+
+def _programs_per_head(x: Tensor) -> int:
+    """Each takes many tiles of tokens, so that it loads its taps once."""
+    return cdiv(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(x.device), x.shape[1:3].numel())
 
 
 class _Convolution(torch.autograd.Function):
@@ -74,69 +82,85 @@ class _Convolution(torch.autograd.Function):
         (x,), weight = ctx.saved_tensors, ctx.weight
         sum_grad = _convolve(x, weight, ctx.placement, None, grad.contiguous())
         heads, taps = x.shape[1:3].numel(), weight.shape[-1]
-        programs = cdiv(8 * multiprocessors(x.device), heads)
+        programs = _programs_per_head(x)
         x_grad = torch.empty_like(x)
         partials = x.new_empty(programs, weight.numel(), dtype=torch.float32)
         _convolution_backward[(programs, heads)](
             x, weight, ctx.placement.places, sum_grad, x_grad, partials, len(x), heads, x.shape[3],
-            taps, next_power_of_2(taps), _TOKENS_PER_TILE,
+            taps, _TOKENS_PER_TILE,
         )  # fmt: skip
         return x_grad, accumulate_rows(weight, partials), None, None
 
 
+@triton.jit
+def _load_taps(weight: tl.tensor, channel: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    taps = ()  # type: tuple[tl.tensor, ...]
+    for tap in tl.static_range(TAPS):
+        taps += (tl.load(weight + channel * TAPS + tap).to(tl.float32),)
+    return taps
+
+
+@quick_launch
 @triton.jit(do_not_specialize=["ring", "tokens"], do_not_specialize_on_alignment=["weight"])
 def _convolution(
     x: tl.tensor, weight: tl.tensor, places: tl.tensor, addresses: tl.tensor, ring: tl.int32,
     grad: tl.tensor, out: tl.tensor, tokens: tl.int32, Q_SCALE: tl.constexpr, HEADS: tl.constexpr,
     PARTS: tl.constexpr, D: tl.constexpr, TAPS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
     channel, part = tl.program_id(1) * D + tl.arange(0, D)[None, :], tl.program_id(1) % PARTS
-    real, at = token < tokens, token * (HEADS * D) + channel
-    before = tl.load(places + 4 * token, real, 0)
-    position = tl.load(places + 4 * token + 2, real, 0)
-    slot = tl.load(places + 4 * token + 3, real, 0).to(tl.int64)
-    kept = cache_pointer(addresses, tl.bfloat16) + channel
+    taps, kept = _load_taps(weight, channel, TAPS), cache_pointer(addresses, tl.bfloat16)
+    for first in range(tl.program_id(0) * TILE, tokens, tl.num_programs(0) * TILE):
+        token = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
+        real, at = token < tokens, token * (HEADS * D) + channel
+        before = tl.load(places + 4 * token, real, 0)
+        position = tl.load(places + 4 * token + 2, real, -1)
+        own_ring = kept + tl.load(places + 4 * token + 3, real, 0).to(tl.int64) * ring * (HEADS * D)
+        place = position % ring
 
-    total = tl.zeros((TILE, D), tl.float32)
-    for tap in tl.static_range(TAPS):
-        back = TAPS - 1 - tap
-        new = tl.load(x + at - back * (HEADS * D), real & (back <= before), 0.0)
-        old_row = slot * ring + (position - back) % ring
-        old = tl.load(kept + old_row * (HEADS * D), (back > before) & (back <= position), 0.0)
-        factor = tl.load(weight + channel * TAPS + tap).to(tl.float32)
-        total += tl.where(back <= before, new, old).to(tl.float32) * factor
-    sigmoid = tl.sigmoid(total)
-    y = total * sigmoid
-    inverse = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + _EPS)
-    scale = tl.where(part < 2, inverse * tl.where(part == 0, Q_SCALE, 1.0), 1.0)
-    if grad is None:
-        tl.store(out + at, y * scale, real)
-    else:
-        incoming = tl.load(grad + at, real, 0.0).to(tl.float32)
-        along = tl.where(part < 2, tl.sum(incoming * y, 1, keep_dims=True) * inverse * inverse, 0.0)
-        tl.store(out + at, (incoming - y * along) * scale * (sigmoid + y * (1 - sigmoid)), real)
+        total = tl.zeros((TILE, D), tl.float32)
+        for tap in tl.static_range(TAPS):
+            back = TAPS - 1 - tap
+            old = own_ring + tl.where(place < back, place - back + ring, place - back) * (HEADS * D)
+            row = tl.where(back <= before, x + (token - back) * (HEADS * D), old)
+            values = tl.load(row + channel, back <= position, 0.0).to(tl.float32)
+            total = tl.fma(values, taps[tap], total)
+        sigmoid = tl.sigmoid(total)
+        y = total * sigmoid
+        inverse = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + _EPS)
+        scale = tl.where(part < 2, inverse * tl.where(part == 0, Q_SCALE, 1.0), 1.0)
+        if grad is None:
+            tl.store(out + at, y * scale, real)
+        else:
+            incoming = tl.load(grad + at, real, 0.0).to(tl.float32)
+            along = tl.sum(incoming * y, 1, keep_dims=True) * inverse * inverse
+            incoming -= y * tl.where(part < 2, along, 0.0)
+            tl.store(out + at, incoming * scale * (sigmoid + y * (1 - sigmoid)), real)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["weight"])
 def _convolution_backward(
     x: tl.tensor, weight: tl.tensor, places: tl.tensor, sum_grad: tl.tensor, x_grad: tl.tensor,
     partials: tl.tensor, tokens: tl.int32, HEADS: tl.constexpr, D: tl.constexpr,
-    TAPS: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
+    TAPS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    channel, taps = tl.program_id(1) * D + tl.arange(0, D)[None, :], tl.arange(0, PADDED)[:, None]
-    weight_grad = tl.zeros((PADDED, D), tl.float32)
+    channel = tl.program_id(1) * D + tl.arange(0, D)[None, :]
+    taps = _load_taps(weight, channel, TAPS)
+    tap_grads = (tl.zeros((TILE, D), tl.float32),) * TAPS
     for first in range(tl.program_id(0) * TILE, tokens, tl.num_programs(0) * TILE):
         token = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
         real, at = token < tokens, token * (HEADS * D) + channel
         after = tl.load(places + 4 * token + 1, real, -1)
         values = tl.load(x + at, real, 0.0).to(tl.float32)
         total = tl.zeros((TILE, D), tl.float32)
+        sums = ()  # type: tuple[tl.tensor, ...]
         for tap in tl.static_range(TAPS):
             ahead = TAPS - 1 - tap
             later = tl.load(sum_grad + at + ahead * (HEADS * D), ahead <= after, 0.0).to(tl.float32)
-            total += later * tl.load(weight + channel * TAPS + tap).to(tl.float32)
-            weight_grad += tl.where(taps == tap, tl.sum(later * values, 0, keep_dims=True), 0.0)
+            total += later * taps[tap]
+            sums += (tap_grads[tap] + later * values,)
+        tap_grads = sums
         tl.store(x_grad + at, total, real)
-    target = partials + (tl.program_id(0) * (HEADS * D) + channel) * TAPS + taps
-    tl.store(target, weight_grad, taps < TAPS)
+    target = partials + (tl.program_id(0) * (HEADS * D) + channel) * TAPS
+    for tap in tl.static_range(TAPS):
+        tl.store(target + tap, tl.sum(tap_grads[tap], 0, keep_dims=True))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..runtime.gradients import accumulate, widen
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
 
 _TILE = 512
@@ -51,6 +52,7 @@ class _Gates(torch.autograd.Function):
         )
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["log_rate", "bias"])
 def _gates(
     logits: tl.tensor, log_rate: tl.tensor, bias: tl.tensor, out: tl.tensor, count: tl.int32,

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
 from .backward import delta_rule_backward
-from .forward import Solved, scan, solve
 from .reference import delta_rule_reference
-from .state import Placement, StateCache
+from .scan import scan
+from .solve import solve
+from .state import CHUNK, Placement, StateCache
 
 
 def delta_rule(
@@ -30,13 +31,11 @@ class _DeltaRule(torch.autograd.Function):
     def forward(
         ctx: Any, qkv: Tensor, gates: Tensor, placement: Placement, cache: StateCache | None
     ) -> Tensor:
-        solved = solve(qkv, gates, placement, cache)
         ctx.placement = placement
-        ctx.save_for_backward(qkv, gates, *solved)
-        return scan(qkv, gates, placement, cache, solved)
+        ctx.save_for_backward(qkv, gates)
+        return scan(qkv, placement, cache, solve(qkv, gates, placement, cache, CHUNK))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        qkv, gates, *solved = ctx.saved_tensors
-        grads = delta_rule_backward(grad.contiguous(), qkv, gates, ctx.placement, Solved(*solved))
-        return *grads, None, None
+        qkv, gates = ctx.saved_tensors
+        return *delta_rule_backward(grad.contiguous(), qkv, gates, ctx.placement), None, None

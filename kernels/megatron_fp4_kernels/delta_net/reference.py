@@ -36,7 +36,7 @@ def delta_rule_reference(
         begun = first > 0
         states[begun] = cache.states[slot[begun], first[begun] % 2].double()
 
-    for step in range(placement.most_chunks):
+    for step in range(placement.most_chunks(CHUNK)):
         (live,) = ((first + step) * CHUNK < end).nonzero(as_tuple=True)
         if not len(live):
             break

@@ -14,6 +14,7 @@ from ..runtime.tiles import DELTA_CHUNK as CHUNK
 
 _NEVER_KEPT = 1 << 30
 _KEPT_COLUMNS = 2048
+_MOST_PROGRAMS_PER_HEAD = 128
 
 
 class Placement(NamedTuple):
@@ -23,12 +24,12 @@ class Placement(NamedTuple):
         came earlier, and its slot. Padding has no tokens.
     places: [tokens, 4] int32: how many of its sequence's tokens in the batch come before it and
         after it, its position, and its slot.
-    most_chunks: no sequence touches more.
+    longest: no sequence has more tokens in the batch.
     """
 
     spans: Tensor
     places: Tensor
-    most_chunks: int
+    longest: int
 
     @classmethod
     def of(
@@ -46,12 +47,19 @@ class Placement(NamedTuple):
         before = (token - start) * (length > 0)
         after = torch.where(length > 0, length - 1 - before, _NEVER_KEPT)
         places = torch.stack((before, after, earlier + before, slot), 1)
-        return cls(spans, places, cdiv(longest + CHUNK - 1, CHUNK))
+        return cls(spans, places, longest)
 
-    @property
-    def chunk_room(self) -> int:
+    def most_chunks(self, chunk: int) -> int:
+        """No sequence touches more chunks of this size."""
+        return cdiv(self.longest + chunk - 1, chunk)
+
+    def chunk_room(self, chunk: int) -> int:
         """The rows of a table with one for each chunk. `chunks.read_span` gives their order."""
-        return len(self.places) // CHUNK + 2 * len(self.spans)
+        return len(self.places) // chunk + 2 * len(self.spans)
+
+    def chunk_grid(self, heads: int, chunk: int) -> tuple[int, int, int]:
+        """For a kernel whose programs take each sequence's chunks in turn."""
+        return len(self.spans), heads, min(self.most_chunks(chunk), _MOST_PROGRAMS_PER_HEAD)
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ class StateCache:
         cls, addresses: Tensor, slots: int, heads: tuple[int, int, int], taps: int, drafts: int
     ) -> Self:
         """`heads` is the shape of a token's queries, keys and values. This fills `addresses`."""
+        assert drafts < CHUNK, "A step may pass only one edge."
         key_heads, parts, dim = heads
         value_heads = key_heads * (parts - 2)
         tensors = (

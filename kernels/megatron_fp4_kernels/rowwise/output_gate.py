@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..runtime.gradients import accumulate_rows
 from ..runtime.kernel_path import multiprocessors, uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
 from .rms_norm import rms_norm_reference
 
@@ -54,6 +55,7 @@ class _GateHeads(torch.autograd.Function):
         return x_grad, gate_grad, weight_grad, None
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["heads"], do_not_specialize_on_alignment=["weight"])
 def _gate_heads_forward(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, out: tl.tensor, heads: tl.int32,
@@ -70,7 +72,8 @@ def _gate_heads_forward(
     tl.store(out + at, values * tl.sigmoid(logits), real)
 
 
-@triton.jit(do_not_specialize=["heads"], do_not_specialize_on_alignment=["weight"])
+@quick_launch
+@triton.jit(do_not_specialize=["heads"])
 def _gate_heads_backward(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, grad: tl.tensor, x_grad: tl.tensor,
     gate_grad: tl.tensor, partials: tl.tensor, heads: tl.int32,
@@ -78,7 +81,10 @@ def _gate_heads_backward(
 ) -> None:  # fmt: skip
     d = tl.arange(0, D)[None, :]
     gain_grad = tl.zeros((TILE, D), tl.float32)
-    for first in range(tl.program_id(0) * TILE, heads, tl.num_programs(0) * TILE):
+    if weight is not None:
+        # A whole tile of it, or Triton does half the loop's work again in the layout of one row.
+        gain = tl.load(tl.broadcast_to(weight + d, TILE, D)).to(tl.float32)
+    for first in tl.range(tl.program_id(0) * TILE, heads, tl.num_programs(0) * TILE, num_stages=3):
         head = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
         real, at = head < heads, head * D + d
         values = tl.load(x + at, real, 0.0).to(tl.float32)
@@ -88,7 +94,6 @@ def _gate_heads_backward(
         if weight is None:
             tl.store(gate_grad + at, incoming * values * (1 - sigmoid), real)
         else:
-            gain = tl.load(weight + d).to(tl.float32)
             inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + EPS)
             values *= inverse
             tl.store(gate_grad + at, incoming * values * gain * (1 + logits * (1 - sigmoid)), real)

@@ -13,8 +13,9 @@ KEY_BLOCK = 64
 # It starts afresh in each segment of this many keys, so that decode can share them among programs.
 KEY_SEGMENT = 512
 # The delta rule takes tokens in chunks of this size at fixed absolute positions.
-DELTA_CHUNK = 64
-# Attention's tuned tiles, and its Gluon kernels, hold heads of up to this size.
+# A decode step computes its open chunk again, so they are short. The backward has its own.
+DELTA_CHUNK, DELTA_BACKWARD_CHUNK = 16, 64
+# Attention's tuned tiles, and its Gluon kernels for training, hold heads of up to this size.
 TUNED_HEAD_DIM = 128
 # The (token, query head) pairs of one job of decode attention.
 DECODE_ROWS = 64
@@ -22,7 +23,7 @@ DECODE_ROWS = 64
 TILED_ROWS = 128
 STREAMED_ROWS = (16, 32, 64)
 # So few tiles cannot fill the card, so they take narrower strips and a deeper pipeline.
-_SPARSE_TILES = 16
+SPARSE_TILES = 16
 
 
 class Tile(NamedTuple):
@@ -57,11 +58,14 @@ class Tuning:
     decode_stages: int
     query_gradient: Tile
     key_gradient: Tile
+    delta_scan: Tile
+    delta_backward_scan: Tile
+    delta_gradients: Tile
 
     def streamed_tile(self, rows: int, tiles: int, is_packed: bool) -> Tile:
         if not is_packed:
             return self.streamed_bf16[rows]
-        is_sparse = tiles <= _SPARSE_TILES and rows == self.sparse_fp4.rows
+        is_sparse = tiles <= SPARSE_TILES and rows == self.sparse_fp4.rows
         return self.sparse_fp4 if is_sparse else self.streamed_fp4[rows]
 
     def dense_tile(self, rows: int, columns: int) -> Tile | None:
@@ -84,7 +88,8 @@ LARGE_SHARED_MEMORY = Tuning(
     dense=[
         (64, 256, Tile(8, 16, 1024, 1, 3)),
         (1024, 256, Tile(16, 16, 256, 1, 4)),
-        (_ANY, 256, Tile(64, 32, 128, 4, 4)),
+        (_ANY, 64, Tile(64, 64, 128, 4, 4)),
+        (_ANY, 256, Tile(64, 128, 64, 4, 6)),
         (8, _ANY, Tile(8, 32, 256, 2, 6)),
         (64, 2048, Tile(32, 64, 128, 4, 8)),
         (64, _ANY, Tile(64, 64, 128, 4, 4)),
@@ -97,6 +102,9 @@ LARGE_SHARED_MEMORY = Tuning(
     decode_stages=3,
     query_gradient=Tile(128, 64, 0, 8, 4),
     key_gradient=Tile(64, 32, 0, 4, 3),
+    delta_scan=Tile(0, 64, 0, 4, 2),
+    delta_backward_scan=Tile(0, 64, 0, 4, 2),
+    delta_gradients=Tile(0, 32, 0, 8, 2),
 )
 
 # For cards with 99 KiB. These fit, and have not been tuned.
@@ -112,6 +120,9 @@ SMALL_SHARED_MEMORY = Tuning(
     decode_stages=2,
     query_gradient=Tile(64, 32, 0, 4, 2),
     key_gradient=Tile(64, 32, 0, 4, 2),
+    delta_scan=Tile(0, 64, 0, 4, 2),
+    delta_backward_scan=Tile(0, 64, 0, 4, 1),
+    delta_gradients=Tile(0, 32, 0, 8, 1),
 )
 
 
