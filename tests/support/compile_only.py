@@ -98,6 +98,7 @@ def run_experts(tokens):
         small = group_by_expert(ids[:4], 2, expected_rows=2 * mean_rows)
         grouped_gemm(x, zeros(*weights.shape), small, gather=True)
     hidden, route_weights = swiglu_quantized(gate_up), zeros(tokens, 8, dtype=torch.float32)
+    swiglu_quantized(gate_up[:8])
     swiglu_backward(dequantize(hidden), gate_up, hidden, route_weights, grouping, fp8=True)
     input_gradient(to_fp8(gate_up), weights_only, grouping)
     combine(input_gradient(gate_up, weights, grouping), grouping.positions, route_weights)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import KernelPath, kernel_path, uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import next_power_of_2
 from ..runtime.tiles import row_warps
@@ -77,9 +78,9 @@ def _launch_unpack(rows: Quantized, global_scale: Tensor | None) -> Tensor:
 
 
 @triton.jit
-def block_columns(BLOCKS: tl.constexpr) -> tl.tensor:
-    """The columns of a row as [BLOCKS, 16]."""
-    return tl.arange(0, BLOCKS)[:, None] * 16 + tl.arange(0, 16)[None, :]
+def block_columns(BLOCKS: tl.constexpr, PIECE: tl.constexpr = 0) -> tl.tensor:
+    """The columns of a row, or of one of its pieces, as [BLOCKS, 16]."""
+    return (tl.arange(0, BLOCKS) + PIECE * BLOCKS)[:, None] * 16 + tl.arange(0, 16)[None, :]
 
 
 @triton.jit
@@ -97,20 +98,38 @@ def _divide_blocks(x: tl.tensor, divisors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_quantized(
-    x: tl.tensor, row: tl.tensor, given_scales: tl.tensor,
-    codes: tl.tensor, scales: tl.tensor, global_scales: tl.tensor, unpacked: tl.tensor,
-    K: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Quantise one row, `x` [BLOCKS, 16] FP32 with zeros past K."""
+def _block_amax_bits(x: tl.tensor) -> tl.tensor:
     # Magnitudes order as their bits do, and in that order a NaN wins and so reaches the output.
-    block_bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+
+
+@triton.jit
+def store_quantized(
+    pieces: tl.tuple, row: tl.tensor, given_scales: tl.tensor,
+    codes: tl.tensor, scales: tl.tensor, global_scales: tl.tensor, unpacked: tl.tensor,
+    K: tl.constexpr, NATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Quantise one row, whose `pieces` are [blocks, 16] FP32 each, with zeros past K."""
     if given_scales is None:
-        amax = tl.max(block_bits, 0).to(tl.float32, bitcast=True)
+        bits = _block_amax_bits(pieces[0])
+        for piece in tl.static_range(1, len(pieces)):
+            bits = tl.maximum(bits, _block_amax_bits(pieces[piece]))
+        amax = tl.max(bits, 0).to(tl.float32, bitcast=True)
         global_scale = tl.where(amax == 0, 1.0, tl.div_rn(amax, 6.0 * 448.0))
     else:
         global_scale = tl.load(given_scales + row)
-    scale = tl.div_rn(block_bits.to(tl.float32, bitcast=True), 6.0 * global_scale)
+    tl.store(global_scales + row, global_scale)
+    for piece in tl.static_range(len(pieces)):
+        _store_blocks(pieces[piece], piece, row, global_scale, codes, scales, unpacked, K, NATIVE)
+
+
+@triton.jit
+def _store_blocks(
+    x: tl.tensor, PIECE: tl.constexpr, row: tl.tensor, global_scale: tl.tensor,
+    codes: tl.tensor, scales: tl.tensor, unpacked: tl.tensor, K: tl.constexpr, NATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    BLOCKS: tl.constexpr = x.shape[0]
+    scale = tl.div_rn(_block_amax_bits(x).to(tl.float32, bitcast=True), 6.0 * global_scale)
     scale = tl.clamp(tl.where(scale == 0, 1.0, scale), 2.0**-9, 448.0).to(tl.float8e4nv)
     scaled = _divide_blocks(x, scale.to(tl.float32) * global_scale)
 
@@ -132,14 +151,13 @@ def store_quantized(
         pairs = even | odd << 4
         if unpacked is not None:
             values = tl.where(scaled < 0, -size, size) * scale.to(tl.float32)[:, None]
-            columns = block_columns(BLOCKS)
+            columns = block_columns(BLOCKS, PIECE)
             tl.store(unpacked + row * K + columns, values.to(tl.bfloat16), columns < K)
 
-    block = tl.arange(0, BLOCKS)
+    block = tl.arange(0, BLOCKS) + PIECE * BLOCKS
     pair = block[:, None] * 8 + tl.arange(0, 8)[None, :]
     tl.store(codes + row * (K // 2) + pair, pairs.to(tl.uint8), (block < K // 16)[:, None])
     tl.store(scales + row * (K // 16) + block, scale, block < K // 16)
-    tl.store(global_scales + row, global_scale)
 
 
 @triton.jit
@@ -156,6 +174,7 @@ def load_unpacked(
     return tl.reshape(tiny * _E2M1_TO_FP32 * scale[:, None], (BLOCKS, 16))
 
 
+@quick_launch
 @triton.jit
 def _quantize_rows(
     x: tl.tensor, given_scales: tl.tensor,
@@ -166,11 +185,10 @@ def _quantize_rows(
     row = tl.program_id(0).to(tl.int64)
     columns = block_columns(BLOCKS)
     values = tl.load(x + row * K + columns, columns < K, 0.0).to(tl.float32)
-    store_quantized(
-        values, row, given_scales, codes, scales, global_scales, unpacked, K, BLOCKS, NATIVE
-    )
+    store_quantized((values,), row, given_scales, codes, scales, global_scales, unpacked, K, NATIVE)
 
 
+@quick_launch
 @triton.jit
 def _unpack_rows(
     codes: tl.tensor, scales: tl.tensor, global_scales: tl.tensor, out: tl.tensor,

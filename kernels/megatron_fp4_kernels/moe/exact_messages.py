@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..formats.nvfp4 import Quantized
 from ..runtime.kernel_path import uses_reference
-from ..runtime.sizes import next_power_of_2
+from ..runtime.launch import quick_launch
+from ..runtime.sizes import cdiv, next_power_of_2
 from .combine import copy_to_rows
 from .messages import message_edges, message_layout, message_parts, messages_reference
 
@@ -44,9 +45,9 @@ def plan_routes(ids: Tensor, experts: int, ranks: int) -> Routes:
     """For `ids` [tokens, top_k] int32, where -1 is no expert, and each rank has `experts`."""
     if not uses_reference(ids):
         routes = Routes(ids.new_empty(ranks, 2), torch.empty_like(ids), torch.empty_like(ids))
-        top_k = ids.shape[1]
-        _plan_routes[(ranks,)](
-            ids, *routes, len(ids), experts, top_k, next_power_of_2(top_k), _TOKENS_AT_ONCE,
+        tokens, top_k = ids.shape
+        _plan_routes[(ranks, max(cdiv(tokens, _TOKENS_AT_ONCE), 1))](
+            ids, *routes, tokens, experts, top_k, next_power_of_2(top_k), _TOKENS_AT_ONCE,
             num_warps=16,
         )  # fmt: skip
         return routes
@@ -78,33 +79,39 @@ def pack_routed(x: Tensor | Quantized, ids: Tensor, experts: int, routes: Routes
     return Departures(messages, message_index, returned_index)
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["tokens", "experts"])
 def _plan_routes(
     ids: tl.tensor, counts: tl.tensor, message_places: tl.tensor, row_places: tl.tensor,
     tokens: tl.int32, experts: tl.int32,
     TOP_K: tl.constexpr, CHOICES: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program numbers what goes to one rank. The places of slots with no expert stay unset."""
+    """A program numbers what goes from one tile to one rank. Slots with no expert stay unset."""
     rank, choice = tl.program_id(0), tl.arange(0, CHOICES)[None, :]
-    messages, rows = 0, 0
-    for base in range(0, tokens, TILE):
-        token = base + tl.arange(0, TILE)[:, None]
-        slot = token * TOP_K + choice
-        expert = tl.load(ids + slot, (token < tokens) & (choice < TOP_K), -1) - rank * experts
-        is_ours = (expert >= 0) & (expert < experts)
-        within = tl.cumsum(is_ours.to(tl.int32), 1)
-        own_rows = tl.max(within, 1)
-        is_sent = (own_rows > 0).to(tl.int32)
-        message = (messages + tl.cumsum(is_sent, 0) - 1)[:, None]
-        first_row = (rows + tl.cumsum(own_rows, 0) - own_rows)[:, None]
-        tl.store(message_places + slot, tl.where(within == 1, message, -1), is_ours)
-        tl.store(row_places + slot, first_row + within - 1, is_ours)
-        messages += tl.sum(is_sent)
-        rows += tl.sum(own_rows)
-    tl.store(counts + 2 * rank, messages)
-    tl.store(counts + 2 * rank + 1, rows)
+    token = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    slot, lowest = token * TOP_K + choice, rank * experts
+    earlier_messages, earlier_rows = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int32)
+    for back in range(1, tl.program_id(1) + 1):
+        expert = tl.load(ids + slot - back * (TILE * TOP_K), choice < TOP_K, -1) - lowest
+        rows = tl.sum(((expert >= 0) & (expert < experts)).to(tl.int32), 1)
+        earlier_messages += (rows > 0).to(tl.int32)
+        earlier_rows += rows
+
+    expert = tl.load(ids + slot, (token < tokens) & (choice < TOP_K), -1) - lowest
+    is_ours = (expert >= 0) & (expert < experts)
+    within = tl.cumsum(is_ours.to(tl.int32), 1)
+    rows = tl.max(within, 1)
+    messages_so_far = tl.sum(earlier_messages) + tl.cumsum((rows > 0).to(tl.int32), 0)
+    rows_so_far = tl.sum(earlier_rows) + tl.cumsum(rows, 0)
+    message = messages_so_far[:, None] - 1
+    tl.store(message_places + slot, tl.where(within == 1, message, -1), is_ours)
+    tl.store(row_places + slot, (rows_so_far - rows)[:, None] + within - 1, is_ours)
+    if tl.program_id(1) == tl.num_programs(1) - 1:
+        tl.store(counts + 2 * rank, tl.max(messages_so_far))
+        tl.store(counts + 2 * rank + 1, tl.max(rows_so_far))
 
 
+@quick_launch
 @triton.jit(do_not_specialize=["experts"])
 def _pack_routed(
     parts: tl.tuple, ids: tl.tensor, counts: tl.tensor, message_places: tl.tensor,

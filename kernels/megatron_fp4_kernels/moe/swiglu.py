@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats.fp8 import Fp8Rows, empty_fp8, store_row_scale, to_fp8
-from ..formats.nvfp4 import Quantized, quantize_reference
+from ..formats.nvfp4 import BLOCK, Quantized, quantize_reference
 from ..formats.quantize import (
     block_columns,
     dequantize,
@@ -20,21 +20,23 @@ from ..formats.quantize import (
     store_quantized,
 )
 from ..runtime.kernel_path import uses_reference
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
+from ..runtime.sizes import cdiv, next_power_of_2
 from ..runtime.tiles import row_warps
 from .grouping import Grouping
+
+# A warp loads 16 bytes a thread.
+_WARP_COLUMNS = 256
+_MOST_PIECES, _FEW_ROWS = 4, 512
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """`silu(gate) * up` for `gate_up` [rows, 2 * I] BF16, as [rows, I] BF16."""
     if uses_reference(gate_up):
         return _reference(gate_up.double()).bfloat16()
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    _swiglu_forward[(rows,)](
-        gate_up, None, None, None, out, width, padded_blocks(width), False,
-        num_warps=row_warps(width), launch_pdl=True,
-    )  # fmt: skip
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    _launch_forward(gate_up, None, None, None, out)
     return out
 
 
@@ -42,13 +44,20 @@ def swiglu_quantized(gate_up: Tensor) -> Quantized:
     """`quantize(swiglu(gate_up))` in one pass."""
     if uses_reference(gate_up):
         return quantize_reference(swiglu(gate_up))
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = empty_quantized(rows, width, gate_up.device, keep_unpacked=True)
-    _swiglu_forward[(rows,)](
-        gate_up, out.codes, out.scales, out.global_scale, out.unpacked, width, padded_blocks(width),
-        has_fp4_cores(gate_up), num_warps=row_warps(width), launch_pdl=True,
-    )  # fmt: skip
+    out = empty_quantized(len(gate_up), gate_up.shape[1] // 2, gate_up.device, keep_unpacked=True)
+    _launch_forward(gate_up, out.codes, out.scales, out.global_scale, out.unpacked)
     return out
+
+
+def _launch_forward(gate_up: Tensor, *outputs: Tensor | None) -> None:
+    """Many rows go in pieces, which pad them less than a power of 2 would. Few take more warps."""
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    pieces = _MOST_PIECES if rows > _FEW_ROWS else 1
+    warps = min(next_power_of_2(cdiv(width, pieces * _WARP_COLUMNS)), 16)
+    blocks = min(warps * _WARP_COLUMNS // BLOCK, padded_blocks(width))
+    _swiglu_forward[(rows,)](
+        gate_up, *outputs, width, blocks, has_fp4_cores(gate_up), num_warps=warps, launch_pdl=True
+    )
 
 
 class SwigluGradients(NamedTuple):
@@ -116,22 +125,27 @@ def _load_gate_up(
     return gate, tl.load(at + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
 
 
+@quick_launch
 @triton.jit
 def _swiglu_forward(
     gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, global_scales: tl.tensor,
     out: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    row, columns = tl.program_id(0).to(tl.int64), block_columns(BLOCKS)
-    gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
-    hidden = (gate * tl.sigmoid(gate) * up).to(tl.bfloat16)
-    if codes is None:
-        tl.store(out + row * WIDTH + columns, hidden, columns < WIDTH)
-    else:
-        wide = hidden.to(tl.float32)
-        store_quantized(wide, row, None, codes, scales, global_scales, out, WIDTH, BLOCKS, NATIVE)
+    row = tl.program_id(0).to(tl.int64)
+    pieces = ()  # type: tuple[tl.tensor, ...]
+    for piece in tl.static_range((WIDTH + 16 * BLOCKS - 1) // (16 * BLOCKS)):
+        columns = block_columns(BLOCKS, piece)
+        gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
+        hidden = (gate * tl.sigmoid(gate) * up).to(tl.bfloat16)
+        if codes is None:
+            tl.store(out + row * WIDTH + columns, hidden, columns < WIDTH)
+        pieces += (hidden.to(tl.float32),)
+    if codes is not None:
+        store_quantized(pieces, row, None, codes, scales, global_scales, out, WIDTH, NATIVE)
 
 
+@quick_launch
 @triton.jit
 def _swiglu_backward(
     grad: tl.tensor, gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor,

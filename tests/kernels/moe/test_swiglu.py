@@ -13,8 +13,10 @@ def formula(gate_up):
     return gate / (1 + (-gate).exp()) * up
 
 
-@pytest.mark.parametrize("width", [48, 768])
-def test_the_fused_quantiser_sees_the_rounded_swiglu(fp4_path, width):
+@pytest.mark.parametrize(("width", "in_pieces"), [(48, False), (768, False), (720, True)])
+def test_the_fused_quantiser_sees_the_rounded_swiglu(monkeypatch, fp4_path, width, in_pieces):
+    if in_pieces:
+        monkeypatch.setattr("megatron_fp4_kernels.moe.swiglu._FEW_ROWS", 0)
     gate_up = randn(7, 2 * width, scale=3)
     hidden, rows = swiglu(gate_up), swiglu_quantized(gate_up)
     assert relative_error(hidden, formula(gate_up.double())) < BF16_ROUNDING / 2
