@@ -42,7 +42,9 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
     on_hopper = ("_tiled_gemm", "_hopper_gemm", "attention.hopper")
     for name in on_hopper if architecture == 90 else ("_native_gemm",):
         assert all(instruction in used for used in instructions(name))
-    if architecture != 90:
+    if architecture == 90:
+        assert all("mma.sync" in used for used in instructions("_few_rows_gemm"))
+    else:
         assert all("e2m1x2" in used for used in instructions("_quantize_rows"))
 
 
@@ -57,4 +59,4 @@ def test_the_delta_net_and_heads_of_256_compile_and_fit(architecture):
     assert {width for kernel in kernels for width in kernel["k_widths"]} == {"2"}
     # Training and rollouts share these. The second of each is the backward's.
     names = [kernel["name"].rpartition(".")[2] for kernel in kernels]
-    assert [names.count(name) for name in ("_solve", "_scan", "_convolution")] == [1, 2, 2]
+    assert [names.count(name) for name in ("_solve", "_scan", "_convolution")] == [2, 2, 2]

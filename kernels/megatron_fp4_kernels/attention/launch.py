@@ -28,7 +28,7 @@ def paged_attention(qkv: Tensor, sequences: Sequences, scale: float, cache: Page
     if uses_reference(qkv):
         return attention_reference(qkv, sequences, scale, cache)
     if sequences.lengths is None:
-        fold = hopper.fold_segments if _uses_gluon(qkv) else fold_segments
+        fold = hopper.fold_segments if is_hopper(qkv.device) else fold_segments
         return decode_attention(qkv, sequences, scale, cache, fold)
     return attention_forward(qkv, sequences, scale, cache, None)
 

@@ -11,7 +11,8 @@ from ..formats.weights import FP8_DIVISOR, CachedWeights, PackedWeights, RowMajo
 from ..moe.grouping import Grouping, scatter_rows
 from ..runtime.kernel_path import KernelPath, is_hopper, kernel_path, uses_reference
 from ..runtime.tiles import TILED_ROWS, tuning
-from .hopper import LEAST_TILE_ROWS, hopper_gemm
+from .few_rows import few_rows_gemm
+from .hopper import hopper_gemm
 from .native import native_gemm
 from .reference import add_float64_gradient, float64_products
 from .streamed import streamed_gemm
@@ -19,6 +20,8 @@ from .tiled import add_weight_gradient, tiled_gemm
 
 Rows = Tensor | Quantized
 Weights = Tensor | PackedWeights
+# By the height of a tile. At the others, the portable kernels are faster.
+_HOPPER_GEMMS = {16: few_rows_gemm, 64: hopper_gemm, TILED_ROWS: hopper_gemm}
 
 
 def empty_weights(
@@ -48,15 +51,15 @@ def grouped_gemm(
     if grouping.rows == 0:
         return out
     tiles = tuning(out.device)
-    is_tall = grouping.tile_rows >= LEAST_TILE_ROWS
+    on_hopper = _HOPPER_GEMMS.get(grouping.tile_rows)
     if uses_reference(out):
         _reference(*_operand(x), *_operand(weights), grouping, index, out)
     elif isinstance(weights, RowMajorWeights) and isinstance(x, Quantized):
         assert grouping.tiles is not None
         native_gemm(x, weights, out, tiles.native_fp4[grouping.tile_rows], grouping.tiles, index)
-    elif is_tall and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
+    elif on_hopper and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
         values, row_scales = _operand(x)
-        hopper_gemm(values, weights, out, grouping, index, row_scales, targets)
+        on_hopper(values, weights, out, grouping, index, row_scales, targets)
         return out
     elif grouping.tile_rows == TILED_ROWS:
         # With many rows to an expert, unpacking its weights once beats doing so for each tile.

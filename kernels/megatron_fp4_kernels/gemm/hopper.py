@@ -30,6 +30,7 @@ from ..formats.shift_mask import (
 )
 from ..moe.grouping import Grouping, load_tile
 from ..runtime.kernel_path import multiprocessors
+from ..runtime.launch import quick_launch
 from ..runtime.pdl import admit_next_kernel, await_inputs
 from ..runtime.triton_compat import async_load, reinterpret, thread_barrier, tma_load
 from ..runtime.warp_groups import (
@@ -51,8 +52,6 @@ from ..runtime.warp_groups import (
     store_block,
 )
 
-# Under this many rows a tile, the streamed GEMM is faster.
-LEAST_TILE_ROWS = 64
 _PART, _DEPTH = gl.constexpr(TILE_ROWS), gl.constexpr(TILE_COLUMNS)
 _STAGES = gl.constexpr(3)
 _WORDS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=64, element_bitwidth=16, rank=3)
@@ -93,6 +92,7 @@ def hopper_gemm(
     )  # fmt: skip
 
 
+@quick_launch
 @gluon.jit
 def _hopper_gemm(
     x: gl.tensor, gather: gl.tensor, row_scales: gl.tensor, words: tma.tensor_descriptor,

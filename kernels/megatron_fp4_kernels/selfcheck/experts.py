@@ -55,10 +55,12 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
         weights.quantize_from(matrices)
         return weights
 
-    def gemm(fp4_weights: bool, fp4_rows: bool, count: int) -> Tensor:
+    def gemm(fp4_weights: bool, fp4_rows: bool, count: int, is_short: bool = False) -> Tensor:
         weights = packed(kernel_path(device), fp4_rows) if fp4_weights else matrices
         operand = quantize(tokens[:count]) if fp4_rows else tokens[:count]
-        grouping = group_by_expert(ids[:count], _EXPERTS)
+        # A decode step's short tiles, against the tall ones of the whole batch.
+        expected_rows = 1 if is_short and count < rows else None
+        grouping = group_by_expert(ids[:count], _EXPERTS, expected_rows=expected_rows)
         return grouped_gemm(operand, weights, grouping, gather=True)[grouping.positions]
 
     def scattered_gemm(count: int) -> Tensor:
@@ -87,6 +89,7 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
     yield Forward("NVFP4 messages", lambda n: _there_and_back(quantize(x[:n]), ids[:n]), rows)
     yield Forward("BF16 messages", lambda n: _there_and_back(x[:n], ids[:n]), rows)
     yield Forward("W4A4 expert GEMM", partial(gemm, True, True), rows)
+    yield Forward("W4A4 expert GEMM for decode", partial(gemm, True, True, is_short=True), rows)
     yield Forward("W4A16 expert GEMM", partial(gemm, True, False), rows)
     yield Forward("BF16 expert GEMM", partial(gemm, False, False), rows)
     yield Forward("expert GEMM for other ranks", scattered_gemm, rows)

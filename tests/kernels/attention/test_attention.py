@@ -117,6 +117,12 @@ def test_so_does_the_portable_decode_on_a_card_that_has_its_own(monkeypatch, fp8
     test_chunked_prefill_and_decode_have_the_packed_bits(None, 4, 8, 128, fp8)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_so_do_heads_of_256(fp8):
+    test_chunked_prefill_and_decode_have_the_packed_bits(None, 2, 8, 256, fp8)
+
+
 @pytest.mark.parametrize("lengths", [[1], None], ids=["prefill", "decode"])
 def test_padding_gets_zeros_whatever_the_memory_held(monkeypatch, path, lengths):
     qkv, cache = randn(3, 1, 3, 16), poisoned_cache(1, 16)

@@ -86,9 +86,9 @@ def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
     for mean_rows in (8, 16, 32, 200) if GPU else (8, 32, 200):
         grouping = groups_with_tiles_of(ids, mean_rows)
         outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:real])
-    if GPU:  # Hopper takes its own kernel for tall tiles, so run the portable ones too.
+    if GPU:  # Hopper takes its own kernels for most tiles, so run the portable ones too.
         monkeypatch.setattr("megatron_fp4_kernels.gemm.grouped.is_hopper", lambda device: False)
-        for mean_rows in (32, 200):
+        for mean_rows in (8, 32, 200):
             grouping = groups_with_tiles_of(ids, mean_rows)
             outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:real])
     expected = per_expert(wide_x[grouping.tokens] if gather else wide_x, wide_weights.mT)
@@ -101,7 +101,7 @@ def test_scattered_rows_have_the_same_bits_at_their_targets(path, recipe):
     ids, (columns, depth) = ragged_ids(), SHAPES[-1]
     x, weights, *_ = operands(recipe, randn(ids.numel(), depth), randn(len(COUNTS), columns, depth))
     targets = torch.randperm(ids.numel(), dtype=torch.int32).view_as(ids).to(DEVICE)
-    for mean_rows in (32, 200):
+    for mean_rows in (8, 32, 200) if GPU else (32, 200):
         grouping = group_by_expert(ids, len(COUNTS), None, mean_rows * len(COUNTS), targets)
         plain, scattered = (grouped_gemm(x, weights, grouping, scatter=s) for s in (False, True))
         assert torch.equal(scattered[targets[ids >= 0]], plain[grouping.positions[ids >= 0]])
