@@ -52,8 +52,8 @@ def _deliver(rows: Tensor, out: Tensor, sending: list[int], receiving: list[int]
         _repeat(rows[: sending[0]], out)
         return
     # A reply has about as many rows as the experts here computed. Others stand in for the rest.
-    for part in out.split(len(rows)):
-        part.copy_(rows[: len(part)])
+    for first in range(0, len(out), len(rows)):
+        out[first : first + len(rows)] = rows[: len(out) - first]
 
 
 def _repeat(rows: Tensor, out: Tensor) -> None:

@@ -58,14 +58,16 @@ class _Case:
         )
         self.architecture = find_model(self.config.model).architecture
         self.batches = {"fixed": [[length] * (self.tokens // length)] * _UPDATES}
+        self.warm_ups = {"fixed": self.batches["fixed"][0]}
         if length == _RAGGED_LENGTH and name not in _BASELINES and not self.network:
             generator = np.random.default_rng(0)
             self.batches["ragged"] = [_ragged(generator, self.tokens) for _ in range(_UPDATES)]
+            self.warm_ups["ragged"] = _ragged(generator, self.tokens)
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.notes: dict[str, Row] = defaultdict(dict)
 
     def time(self, checks: bool) -> None:
-        """One run: an update to warm up, and then the mean of a few of each kind."""
+        """One run: for each kind an update to warm up, and then the mean of a few others."""
         measure.release_memory()
         if self.name in _BASELINES:
             update = self._baseline()
@@ -109,8 +111,8 @@ class _Case:
         return stock_megatron.updater(self.architecture, self.config, self.length, options)
 
     def _time_batches(self, seconds_for: Callable[[list[int]], float]) -> None:
-        seconds_for(self.batches["fixed"][0])
         for kind, batches in self.batches.items():
+            seconds_for(self.warm_ups[kind])
             self.seconds[kind].append(statistics.fmean(map(seconds_for, batches)))
             self.notes[kind]["peak GiB"] = measure.peak_gib()
 
