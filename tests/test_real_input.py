@@ -50,7 +50,9 @@ def test_ten_steps_at_qwen3_30bs_layer_shape_move_the_weights_with_no_mismatch(g
         for step in range(1, 11):
             metrics = grpo.step(step).metrics
             print({key: round(value, 4) for key, value in metrics.items() if step in (1, 10)})
-            assert (metrics["mismatch/max_abs"], metrics["mismatch/tokens"]) == (0, 64 * 512)
+            assert (metrics["mismatch/max_abs"], metrics["rollout/tokens"]) == (0, 64 * 512)
+            # A response whose reward is its group's mean is left out of the update.
+            assert metrics["mismatch/tokens"] >= 48 * 512
             assert metrics["reward/std"] > 0
             assert 0 < metrics["train/grad_norm"] < float("inf")
             assert run.sample.sampler.counts.graph_replays > 500

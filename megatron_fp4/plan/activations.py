@@ -102,9 +102,9 @@ class Forward:
         mixer = self._delta_net_scratch(layer.delta_net) if layer.delta_net else 0
         return self.hidden + max(experts, mixer, BF16 * self._own_tokens * 3 * layer.mlp.bf16_width)
 
-    def head_scratch(self) -> float:
-        """The LM head's gathered input and its gradient, and a block of logits."""
-        logits = self.tokens * self.rank.vocabulary
+    def head_scratch(self, most_sampled: int) -> float:
+        """The LM head's gathered input and its gradient, and a block of sampled tokens' logits."""
+        logits = min(self.tokens, most_sampled) * self.rank.vocabulary
         block = (FP32 + BF16) * min(logits, LOGITS_AT_ONCE)
         # A block and its gradient are still there when the next one is computed.
         following = FP32 * min(max(logits - LOGITS_AT_ONCE, 0), LOGITS_AT_ONCE)

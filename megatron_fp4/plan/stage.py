@@ -118,7 +118,7 @@ class Stage:
             for kind in set(self.layers)
         ]
         if self.is_last:
-            scratch.append(forward.head_scratch())
+            scratch.append(forward.head_scratch(sequences * self.config.rollout.max_new_tokens))
         saved = 2 * forward.hidden + sum(
             forward.hidden if learner.recompute else forward.saved_by_layer(kind)
             for kind in self.layers

@@ -50,8 +50,10 @@ def measure_peaks(config):
     """Of the second step, so that the kernels' self-check and the loading are left out."""
     policy = load_policy(find_model(config.model), config, trainable=True)
     learner, sampler = Learner(policy, config), Sampler(policy, config.rollout, ())
-    lengths = [config.data.max_prompt_tokens] * config.rollout.prompts_per_step
-    requests = random_requests(lengths, config.rollout.group_size, config.model.vocab_size)
+    # No two share a prompt, since the plan is for the worst case.
+    responses = config.rollout.prompts_per_step * config.rollout.group_size
+    lengths = [config.data.max_prompt_tokens] * responses
+    requests = random_requests(lengths, vocabulary=config.model.vocab_size)
     for _ in range(2):
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
