@@ -77,9 +77,13 @@ class Architecture:
         return sum(isinstance(layer.mixer, Attention) for layer in self.stack)
 
     @property
+    def has_delta_nets(self) -> bool:
+        return self.attention_layers < self.layers
+
+    @property
     def shares_prefixes(self) -> bool:
         """Whether a sequence can continue another's prefix. Delta-nets keep no state for that."""
-        return self.attention_layers == self.layers
+        return not self.has_delta_nets
 
     @property
     def heads(self) -> int:

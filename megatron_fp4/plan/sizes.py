@@ -26,8 +26,7 @@ DELTA_CHUNK, DELTA_BACKWARD_CHUNK = 16, 64
 
 def most_drafts(architecture: Architecture, wanted: int) -> int:
     """A delta-net keeps two states, so a decode step may pass only one chunk edge."""
-    has_states = architecture.attention_layers < architecture.layers
-    return min(wanted, DELTA_CHUNK - 1) if has_states else wanted
+    return min(wanted, DELTA_CHUNK - 1) if architecture.has_delta_nets else wanted
 
 
 def delta_state_bytes(mixer: DeltaNet, tp: int, drafts: int) -> int:
