@@ -18,7 +18,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..formats.shift_mask import (
     TILE_COLUMNS,
@@ -29,6 +28,7 @@ from ..formats.shift_mask import (
     unpack_scales,
 )
 from ..moe.grouping import Grouping, load_tile
+from ..runtime.descriptors import tile_descriptor
 from ..runtime.kernel_path import multiprocessors
 from ..runtime.launch import quick_launch
 from ..runtime.pdl import admit_next_kernel, await_inputs
@@ -81,12 +81,13 @@ def hopper_gemm(
 ) -> None:
     """Write `x[gather] @ weights[expert].T` to `out[scatter]`. `row_scales` is indexed as `x`."""
     # The copy engine moves at most 256 elements along an axis, so the scales go as words.
-    words = weights.words.flatten(0, 1).flatten(1, 2)
-    scales = weights.scales.flatten(0, 1).flatten(1).view(torch.int32)
+    strips = weights.tiles[0] * weights.tiles[1]
+    words = weights.words.view(strips, -1, 32)
+    scales = weights.scales.view(strips, -1).view(torch.int32)
     _hopper_gemm[(multiprocessors(x.device),)](
         x, gather, row_scales,
-        TensorDescriptor.from_tensor(words, [4, TILE_ROWS, 32], _WORDS_LAYOUT),
-        TensorDescriptor.from_tensor(scales, [4, 2 * TILE_ROWS], UNSWIZZLED),
+        tile_descriptor(words, (4, TILE_ROWS, 32), _WORDS_LAYOUT),
+        tile_descriptor(scales, (4, 2 * TILE_ROWS), UNSWIZZLED),
         weights.global_scale, grouping.tiles, span_descriptor(out, grouping.tile_rows, TILE_ROWS),
         scatter, None if scatter is None else out, *weights.shape[1:], **LAUNCH, launch_pdl=True,
     )  # fmt: skip

@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.tools.ragged_tma import load_ragged, store_ragged
 
 from ..moe.grouping import load_tile
+from ..runtime.descriptors import ragged_descriptor, tile_descriptor
 from ..runtime.kernel_path import multiprocessors
 from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
@@ -35,14 +35,13 @@ def tiled_gemm(
     first matrix. `row_scales` is indexed as `x` is. Both operands are BF16, or both FP8.
     """
     tile = tuning(x.device).tiled
-    tile = tile._replace(depth=tile.depth * 2 // x.itemsize)
-    block = [1, tile.columns, tile.depth] if transpose else [1, tile.depth, tile.columns]
-    source = x if gather is not None else TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+    depth = tile.depth * 2 // x.itemsize
+    block = (1, tile.columns, depth) if transpose else (1, depth, tile.columns)
+    source = x if gather is not None else tile_descriptor(x, (tile.rows, depth))
     _tiled_gemm[(multiprocessors(x.device),)](
-        source, gather, row_scales, TensorDescriptor.from_tensor(weights, block), expert_scales,
-        tiles, create_ragged_descriptor(out, [tile.rows, tile.columns // 2]),
-        len(out), out.shape[1], x.shape[1], transpose, tile.rows, tile.columns, tile.depth,
-        **tile.launch,
+        source, gather, row_scales, tile_descriptor(weights, block), expert_scales, tiles,
+        ragged_descriptor(out, (tile.rows, tile.columns // 2)), *out.shape, x.shape[1], transpose,
+        tile.rows, tile.columns, depth, **tile.launch,
     )  # fmt: skip
 
 
@@ -58,10 +57,10 @@ def add_weight_gradient(
     # Gathering is slower than the copy engine, so the gathered operand takes the narrow side.
     left, right = (x, grad) if gather_x else (grad, x)
     grid = (cdiv(right.shape[1], tile.columns), cdiv(left.shape[1], tile.rows))
-    half = [tile.columns // 2, tile.rows] if gather_x else [tile.rows, tile.columns // 2]
+    half = (tile.columns // 2, tile.rows) if gather_x else (tile.rows, tile.columns // 2)
     _weight_gradient[(*grid, len(acc))](
-        TensorDescriptor.from_tensor(acc, [1, *half]), left, gather,
-        create_ragged_descriptor(right, [tile.depth, tile.columns]), offsets, left.shape[1],
+        tile_descriptor(acc, (1, *half)), left, gather,
+        ragged_descriptor(right, (tile.depth, tile.columns)), offsets, left.shape[1],
         gather_x, tile.rows, tile.columns, tile.depth, **tile.launch,
     )  # fmt: skip
 

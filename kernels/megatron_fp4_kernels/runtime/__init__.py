@@ -1,1 +1,1 @@
-"""What all kernels share: the kernel path, tile sizes and dependent launch."""
+"""What all kernels share: the kernel path, tile sizes, descriptors and launches."""

@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .triton_compat import launch_compiled
+
 
 def quick_launch(kernel: Any) -> Any:
     """A decorator for a kernel that takes its arguments by position, and its constexprs last."""
@@ -34,8 +36,9 @@ class _QuickLaunch:
         return partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        device = triton.runtime.driver.active.get_current_device()
         key = (
-            triton.runtime.driver.active.get_current_device(),
+            device,
             *map(_kind, arguments[: self._variables]),
             *arguments[self._variables :],
             *options.items(),
@@ -43,7 +46,7 @@ class _QuickLaunch:
         if (compiled := self._compiled.get(key)) is None:
             self._compiled[key] = self._kernel[grid](*arguments, **options)
         else:
-            compiled[(*grid, 1, 1)](*arguments)
+            launch_compiled(compiled, grid, device, *arguments)
 
 
 def _kind(argument: Any) -> Hashable:

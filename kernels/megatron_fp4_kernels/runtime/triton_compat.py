@@ -29,6 +29,17 @@ def compiles_for_tcgen05() -> bool:
     return cuda_capability_geq(10) and not cuda_capability_geq(12)
 
 
+def launch_compiled(kernel: Any, grid: tuple[int, ...], device: int, *arguments: Any) -> None:
+    """`kernel[grid](*arguments)` for a kernel that has run before, without Triton's launch hooks.
+
+    Only its own profiler sets those, but describing each launch for them costs as much again.
+    """
+    x, y, z = (*grid, 1, 1)[:3]
+    stream = triton.runtime.driver.active.get_current_stream(device)
+    handles = (stream, kernel.function, kernel.packed_metadata)
+    kernel.run(x, y, z, *handles, None, None, None, *arguments)
+
+
 def _renamed(module: Any, new: str, old: str) -> Any:
     return getattr(module, new if hasattr(module, new) else old)
 

@@ -14,8 +14,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.ragged_tma import to_ragged_indices
 
+from .descriptors import blank_ragged, rebased
 from .triton_compat import thread_barrier, tma_load, tma_store
 
 # The kernel's own warps are the first warpgroup. Three of them start with equal registers.
@@ -41,18 +42,14 @@ class Span(NamedTuple):
 def span_descriptor(rows: Tensor, height: int, width: int) -> TensorDescriptor:
     """For copies of blocks within a Span of `rows` BF16, whose other axes count as one."""
     assert rows.is_contiguous()
-    # Building and checking one anew would cost the host more than the launch does.
-    descriptor = object.__new__(TensorDescriptor)
-    vars(descriptor).update(vars(_blank_descriptor(rows.shape[1:], height, width)), base=rows)
-    return descriptor
+    return rebased(_blank_descriptor(rows.shape[1:], height, width), base=rows)
 
 
 @functools.cache
 def _blank_descriptor(row: torch.Size, height: int, width: int) -> TensorDescriptor:
-    blank = torch.empty(1, row.numel(), dtype=torch.bfloat16, device="meta")
-    ragged = create_ragged_descriptor(blank, [height, width])
+    ragged = blank_ragged(torch.bfloat16, row, (height, width))
     layout = gl.NVMMASharedLayout.get_default_for(ragged.block_shape, gl.bfloat16)
-    return TensorDescriptor(blank, ragged.shape, ragged.strides, ragged.block_shape, layout)
+    return TensorDescriptor(ragged.base, ragged.shape, ragged.strides, ragged.block_shape, layout)
 
 
 @gluon.constexpr_function

@@ -22,11 +22,10 @@ def searches(monkeypatch):
     monkeypatch.setattr(triton.runtime, "driver", Mock(**{"active.get_current_device": lambda: 0}))
     jitted, launches = triton.JITFunction(kernel), []
 
-    class Compiled:
-        def __getitem__(self, grid):
-            return lambda *arguments: launches.append((grid[:3], arguments))
+    def run(x, y, z, _stream, _function, _metadata, _description, _enter, _exit, *arguments):
+        launches.append(((x, y, z), arguments))
 
-    jitted.run = Mock(return_value=Compiled())
+    jitted.run = Mock(return_value=Mock(run=run))
     quick = quick_launch(jitted)
 
     def count(num_warps=4, **changes):

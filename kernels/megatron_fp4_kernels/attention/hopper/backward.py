@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...runtime import warp_groups as wg
+from ...runtime.descriptors import tile_descriptor
 from ...runtime.kernel_path import multiprocessors
 from ...runtime.tiles import KEY_BLOCK
 from ..backward import empty_row_terms
@@ -32,7 +32,7 @@ def attention_backward(
     work = sequences.work(1, 2 * KEY_BLOCK, of_keys=True)
     key_value_gradient[(len(work) * kv_heads * shares,)](
         block_descriptor(qkv), block_descriptor(grad),
-        TensorDescriptor.from_tensor(row_terms, [1, KEY_BLOCK], wg.UNSWIZZLED),
+        tile_descriptor(row_terms, (1, KEY_BLOCK), wg.UNSWIZZLED),
         block_descriptor(target), work, shares, target.shape[-2],
         *shape, **wg.LAUNCH,
     )  # fmt: skip
