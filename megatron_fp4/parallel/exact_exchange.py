@@ -38,8 +38,8 @@ class ExactExchange(Exchange):
 
         messages = messages[: sum(self.tokens_out)]
         messages = transport.all_to_all(messages, self.tokens_out, self.tokens_in)
-        ours = range(transport.rank * experts, (transport.rank + 1) * experts)
-        arrived, local_ids, targets = unpack_tokens(messages, x, ids.shape[1], ours, senders)
+        top_k = ids.shape[1]
+        arrived, local_ids, targets = unpack_tokens(messages, x, top_k, range(experts), senders)
         self.grouping = group_by_expert(local_ids, experts, sum(self.rows_out), targets=targets)
         self.dispatch_bytes = messages.shape[1] * self._to_others(self.tokens_out)
         self.return_bytes = x.shape[1] * torch.bfloat16.itemsize * self._to_others(self.rows_out)

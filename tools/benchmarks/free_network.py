@@ -11,7 +11,10 @@ RANKS = 8
 
 
 class FreeNetwork(Transport):
-    """Rank 0 of eight. The others send it what it sends itself, and reply with its own rows."""
+    """Rank 0 of eight. Each of the others sends it what it sends them.
+
+    So in an update its experts compute as many rows as its own tokens ask for, as a real rank's do.
+    """
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -25,18 +28,16 @@ class FreeNetwork(Transport):
         return out
 
     def all_to_all(self, rows: Tensor, sending: list[int], receiving: list[int]) -> Tensor:
-        out = rows.new_empty(sum(receiving), rows.shape[1])
-        _deliver(rows, out, sending, receiving)
-        return out
+        return rows.clone()
 
     def start_all_to_all(
         self, rows: Tensor, sending: list[int], receiving: list[int]
     ) -> Callable[[], Tensor]:
         """On a stream of its own, as NCCL's is."""
-        out = rows.new_empty(sum(receiving), rows.shape[1])
+        out = torch.empty_like(rows)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            _deliver(rows, out, sending, receiving)
+            out.copy_(rows)
         delivered = self._stream.record_event()
 
         def finish(_source_kept_alive: Tensor = rows) -> Tensor:
@@ -44,16 +45,6 @@ class FreeNetwork(Transport):
             return out
 
         return finish
-
-
-def _deliver(rows: Tensor, out: Tensor, sending: list[int], receiving: list[int]) -> None:
-    is_padded_reply = sending == receiving and rows.is_floating_point()
-    if receiving == [sending[0]] * RANKS and not is_padded_reply:
-        _repeat(rows[: sending[0]], out)
-        return
-    # A reply has about as many rows as the experts here computed. Others stand in for the rest.
-    for first in range(0, len(out), len(rows)):
-        out[first : first + len(rows)] = rows[: len(out) - first]
 
 
 def _repeat(rows: Tensor, out: Tensor) -> None:

@@ -1,4 +1,7 @@
-"""Pack a batch of any size: a token's message goes once to each rank that has experts of its."""
+"""Pack a batch of any size: a token's message goes once to each rank that has experts of its.
+
+Each copy numbers the experts from the first one of the rank that it goes to.
+"""
 
 from typing import NamedTuple
 
@@ -74,8 +77,10 @@ def pack_routed(x: Tensor | Quantized, ids: Tensor, experts: int, routes: Routes
         torch.where(places >= 0, first + places, -1)
         for places, first in zip(routes[1:], firsts.unbind(2), strict=True)
     )
-    own = messages_reference(x, ids, routes.row_places)
+    own, is_sent = messages_reference(x, ids, routes.row_places), message_index >= 0
     messages = copy_to_rows(own, message_index, int(routes.counts[:, 0].sum()))
+    lowest = ids[is_sent, None] // experts * experts
+    messages.view(torch.int32)[message_index[is_sent], :top_k] -= lowest
     return Departures(messages, message_index, returned_index)
 
 
@@ -136,7 +141,8 @@ def _pack_routed(
 
     message = (messages + index.to(tl.int64) * EDGES[len(WIDTHS)])[:, None]
     routes, is_route = message.to(tl.pointer_type(tl.int32)), is_sent[:, None] & real[None, :]
-    tl.store(routes + choice[None, :], expert[None, :], is_route)
+    lowest = (expert // experts * experts)[:, None]
+    tl.store(routes + choice[None, :], expert[None, :] - lowest, is_route)
     tl.store(routes + TOP_K + choice[None, :], row_place[None, :], is_route)
     for part in tl.static_range(len(WIDTHS)):
         source, target = parts[part] + token * WIDTHS[part], message + EDGES[part]

@@ -37,6 +37,7 @@ def unpack_tokens(
 ) -> Arrivals:
     """Open the `messages` of all ranks, whose tokens have the format of `like`.
 
+    `own_experts` are this rank's, as the messages number them.
     `senders` is [ranks, 2] int32: each rank's messages, and its places in the reply.
     """
     tokens, width = len(messages), like.shape[1]

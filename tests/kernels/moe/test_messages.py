@@ -14,9 +14,10 @@ from tests.support.numbers import DEVICE, randn
 IDS = [[[0, 4, 5], [3, 1, 2], [5, 4, 3]], [[2, 1, 0], [1, 3, 0], [-1, -1, -1]]]
 
 
-def serve(messages, like, rank, senders):
+def serve(messages, like, rank, first_expert, senders):
     """The reply of a rank whose experts multiply by their id, split by the rank that it is for."""
-    x, ids, targets = unpack_tokens(messages, like, 3, range(3 * rank, 3 * rank + 3), senders)
+    own_experts = range(first_expert, first_expert + 3)
+    x, ids, targets = unpack_tokens(messages, like, 3, own_experts, senders)
     if not torch.is_tensor(x):
         assert torch.equal(unpack(x), unpack_reference(x))
         x = dequantize(x)
@@ -30,7 +31,7 @@ def padded_exchange(tokens, ids, capacity=6):
     overflow, senders = ids.new_zeros(1), ids.new_tensor([[3, capacity]] * 2)
     sent = [pack_tokens(x, own, 3, capacity, overflow) for x, own in zip(tokens, ids, strict=True)]
     messages, indices = zip(*sent, strict=True)
-    replies = [serve(torch.cat(messages), tokens[0], rank, senders) for rank in range(2)]
+    replies = [serve(torch.cat(messages), tokens[0], rank, 3 * rank, senders) for rank in range(2)]
     return list(map(torch.cat, zip(*replies, strict=True))), indices, bool(overflow)
 
 
@@ -46,7 +47,7 @@ def exact_exchange(tokens, ids):
     assert sent[0].message_index.tolist() == [[0, 2, -1], [3, 1, -1], [4, -1, -1]]
     arriving = [(sent[0][0][:2], sent[1][0][:2]), (sent[0][0][2:5], sent[1][0][2:3])]
     replies = [
-        serve(torch.cat(parts), tokens[0], rank, torch.stack([r.counts[rank] for r in routes]))
+        serve(torch.cat(parts), tokens[0], rank, 0, torch.stack([r.counts[rank] for r in routes]))
         for rank, parts in enumerate(arriving)
     ]
     return list(map(torch.cat, zip(*replies, strict=True))), [s.returned_index for s in sent], False
