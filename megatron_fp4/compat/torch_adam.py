@@ -13,6 +13,7 @@ from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_op
 from megatron.core.utils import local_multi_tensor_applier
 
 from megatron_fp4.compat.host_adam import HostAdam, HostAdamConfig
+from megatron_fp4.compat.torch_names import foreach_norm
 from megatron_fp4.config.learner import OptimConfig
 
 
@@ -86,7 +87,7 @@ def _l2_norm(
     _chunk: int, _flag: torch.Tensor, tensors: list[list[torch.Tensor]], _each: bool
 ) -> tuple[torch.Tensor, None]:
     """Upstream's own stand-in for apex's waits for the device once for each tensor."""
-    return torch.stack([tensor.norm() for tensor in tensors[0]]).norm()[None], None
+    return torch.stack(foreach_norm(tensors[0])).norm()[None], None
 
 
 def _fused_adam(param_groups: list[dict[str, Any]]) -> torch.optim.AdamW:

@@ -4,4 +4,5 @@ import torch
 
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
 grouped_mm = torch._grouped_mm

@@ -62,6 +62,9 @@ class Policy(GPTModel):
             share_embeddings_and_output_weights=architecture.tie_embeddings,
             position_embedding_type="none",
         )
+        # The embedding then adds just its tokens' rows to `main_grad`. Megatron's head, which
+        # never runs, would have asked for apex if this had been set before.
+        self.config.gradient_accumulation_fusion = True
         self.architecture = architecture
         self.precision = config.precision
         self.operators = operators
