@@ -1,17 +1,21 @@
 """Whole GRPO steps: where the seconds go."""
 
-import statistics
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from megatron_fp4 import Config, load_config
+from megatron_fp4.plan.memory import Cluster, plan_memory
+from megatron_fp4.plan.sizes import GIB
 from megatron_fp4.training.grpo import GRPO
 from megatron_fp4.training.trainer import open_run
 from tools.benchmarks import measure
-from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row
+from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row, span
 
+_PHASES = ("rollout", "reward", "update", "switch", "step")
 WORKLOAD = (
     "model.layers=4",
     "data.train=task:add",
@@ -28,21 +32,22 @@ def run(arguments: Namespace) -> Iterator[Row]:
         measure.release_memory()
         with tempfile.TemporaryDirectory() as folder:
             settings = (f"precision.recipe={recipe}", f"run.dir={folder}", *arguments.overrides)
-            yield _time_steps(load_config(None, [*QWEN3_30B_A3B, *WORKLOAD, *settings]))
+            config = load_config(None, [*QWEN3_30B_A3B, *WORKLOAD, *settings])
+            yield _time_steps(config, arguments.runs)
 
 
-def _time_steps(config: Config) -> Row:
+def _time_steps(config: Config, runs: int) -> Row:
     with open_run(config) as run:
         grpo = GRPO(run)
         # The first step compiles kernels and captures graphs, once for the whole run.
-        first, *steps = (grpo.step(step).metrics for step in range(1, 4))
-    phases = ("rollout", "reward", "update", "switch", "step")
-    seconds = {f"{p} s": statistics.fmean(step[f"time/{p}"] for step in steps) for p in phases}
+        first, *steps = (grpo.step(step).metrics for step in range(1, runs + 2))
+    card = Cluster(card_bytes=torch.cuda.get_device_properties().total_memory)
+    plan = plan_memory(run.origin.architecture, config, card)
     return {
         "recipe": config.precision.recipe,
-        **seconds,
-        "switching %": 100 * seconds["switch s"] / seconds["step s"],
+        **{f"{phase} s": span(step[f"time/{phase}"] for step in steps) for phase in _PHASES},
         "first step s": first["time/step"],
         "peak GiB": measure.peak_gib(),
+        "planned GiB": max(plan.update_bytes, plan.rollout_bytes) / GIB,
         "mismatch": max(step["mismatch/max_abs"] for step in (first, *steps)),
     }
