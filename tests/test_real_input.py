@@ -11,7 +11,7 @@ from megatron_fp4 import load_config
 from megatron_fp4.training.grpo import GRPO
 from megatron_fp4.training.trainer import open_run
 from tests.support.models import packed_codes
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, read_rows
 from tools.benchmarks.measure import QWEN3_30B_A3B
 
 pytestmark = pytest.mark.slow
@@ -44,6 +44,7 @@ def test_granite_takes_a_step_with_readable_answers_and_no_mismatch(gsm8k):
 @pytest.mark.gpu
 def test_ten_steps_at_qwen3_30bs_layer_shape_move_the_weights_with_no_mismatch(gsm8k):
     workload = ("model.layers=4", "rollout.max_new_tokens=512", "optim.lr=1e-4")
+    workload += ("run.rollouts_every=1",)
     reward = f"reward.function={ROOT}/tests/support/rewards.py:checksum"
     with open_run(load_config(None, [*QWEN3_30B_A3B, *workload, *gsm8k, reward])) as run:
         grpo, codes = GRPO(run), packed_codes(run.learner.policy)
@@ -52,7 +53,8 @@ def test_ten_steps_at_qwen3_30bs_layer_shape_move_the_weights_with_no_mismatch(g
             print({key: round(value, 4) for key, value in metrics.items() if step in (1, 10)})
             assert (metrics["mismatch/max_abs"], metrics["rollout/tokens"]) == (0, 64 * 512)
             # A response whose reward is its group's mean is left out of the update.
-            assert metrics["mismatch/tokens"] >= 48 * 512
+            rows = read_rows(run.config.run.dir / f"rollouts/step-{step:06}.jsonl")
+            assert metrics["mismatch/tokens"] == 512 * sum(row["advantage"] != 0 for row in rows)
             assert metrics["reward/std"] > 0
             assert 0 < metrics["train/grad_norm"] < float("inf")
             assert run.sample.sampler.counts.graph_replays > 500
