@@ -15,6 +15,7 @@ from megatron_fp4.plan.sizes import (
     DELTA_BACKWARD_CHUNK,
     FP8,
     FP32,
+    LOGIT_GRADIENTS_AT_ONCE,
     LOGITS_AT_ONCE,
     NVFP4,
     RankSizes,
@@ -103,15 +104,13 @@ class Forward:
         return self.hidden + max(experts, mixer, BF16 * self._own_tokens * 3 * layer.mlp.bf16_width)
 
     def head_scratch(self, most_sampled: int) -> float:
-        """The LM head's gathered input and its gradient, and a block of sampled tokens' logits."""
+        """The LM head's gathered input and a block of logits, with their gradients."""
         logits = min(self.tokens, most_sampled) * self.rank.vocabulary
-        block = (FP32 + BF16) * min(logits, LOGITS_AT_ONCE)
-        # A block and its gradient are still there when the next one is computed.
-        following = FP32 * min(max(logits - LOGITS_AT_ONCE, 0), LOGITS_AT_ONCE)
-        return 2 * self.hidden * self.rank.tp + block + following
+        block = FP32 * min(logits, LOGITS_AT_ONCE) + BF16 * min(logits, LOGIT_GRADIENTS_AT_ONCE)
+        return 2 * self.hidden * self.rank.tp + block
 
     def embedding_scratch(self) -> float:
-        """The embedding's whole gradient, which autograd forms before it is added."""
+        """The embedding's whole gradient, which Megatron forms unless its kernel fits the batch."""
         table = BF16 * self.rank.vocabulary * self.rank.architecture.hidden_size
         return table + 3 * self.hidden * self.rank.tp
 

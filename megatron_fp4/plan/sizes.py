@@ -17,7 +17,7 @@ DTYPE_BYTES = {"bfloat16": BF16, "float32": FP32}
 
 # Copies of constants whose own modules import torch. A test holds them equal.
 VOCABULARY_CHUNK = 256
-LOGITS_AT_ONCE = 1 << 28
+LOGITS_AT_ONCE, LOGIT_GRADIENTS_AT_ONCE = 1 << 27, 1 << 30
 PAGE_TOKENS = 64
 SEGMENT_TOKENS = 512
 CACHE_SHARE = 0.8

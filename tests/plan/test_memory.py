@@ -10,7 +10,7 @@ from megatron_fp4.compat.torch_adam import adam_shards
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.learner.loss import Example, policy_loss
 from megatron_fp4.model.experts import ExpertProjection
-from megatron_fp4.model.head import LOGITS_AT_ONCE
+from megatron_fp4.model.head import LOGIT_GRADIENTS_AT_ONCE, LOGITS_AT_ONCE
 from megatron_fp4.plan import sizes
 from megatron_fp4.plan.memory import Cluster, plan_memory
 from megatron_fp4.plan.sizes import GIB
@@ -137,6 +137,7 @@ def test_an_early_pipeline_stage_keeps_a_micro_batch_for_each_stage():
 def test_the_copied_constants_are_the_codes_own():
     assert sizes.VOCABULARY_CHUNK == CHUNK
     assert LOGITS_AT_ONCE["cuda"] == sizes.LOGITS_AT_ONCE
+    assert LOGIT_GRADIENTS_AT_ONCE["cuda"] == sizes.LOGIT_GRADIENTS_AT_ONCE
     assert sizes.PAGE_TOKENS == engine.PAGE_TOKENS
     assert sizes.SEGMENT_TOKENS == KEY_SEGMENT
     assert sizes.DELTA_CHUNK == DELTA_CHUNK

@@ -161,7 +161,7 @@ def run_dense(tokens):
         route(logits[:, :128].contiguous(), 8, True, padding)
     guess_tokens(index, index, zeros(tokens, 4, dtype=torch.int64), tokens % 4 + 1)
     token_logprobs(logits, index, 1.0, 5000)
-    logit_gradient(logits, index, values, values, 1.0, 5000)
+    logit_gradient(logits, index, values, logits.bfloat16(), 1.0, 5000)
     sample(logits, index, index, 1.0, 5000)
 
 

@@ -33,10 +33,11 @@ def linear_forward(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def linear_input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+def linear_input_gradient(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if uses_reference(grad):
-        return float64_linear(grad, weight.T, weight.new_empty(len(grad), weight.shape[1]))
-    return grad.to(weight.dtype) @ weight
+        out = weight.new_empty(len(grad), weight.shape[1], dtype=dtype)
+        return float64_linear(grad, weight.T, out)
+    return (grad.to(weight.dtype) @ weight).to(dtype)
 
 
 def add_linear_weight_gradient(acc: Tensor, grad: Tensor, x: Tensor) -> None:
@@ -55,11 +56,11 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (x,) = ctx.saved_tensors
+        (x,), weight = ctx.saved_tensors, ctx.weight
         if not uses_reference(grad):
-            grad = grad.to(ctx.weight.dtype)  # Once, for both products.
+            grad = grad.to(weight.dtype)  # Once, for both products.
         return (
-            linear_input_gradient(grad, ctx.weight) if ctx.needs_input_grad[0] else None,
-            accumulate(ctx.weight, lambda acc: add_linear_weight_gradient(acc, grad, x)),
+            linear_input_gradient(grad, weight, weight.dtype) if ctx.needs_input_grad[0] else None,
+            accumulate(weight, lambda acc: add_linear_weight_gradient(acc, grad, x)),
             None,
         )

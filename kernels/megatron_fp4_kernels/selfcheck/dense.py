@@ -13,7 +13,7 @@ from ..rowwise.bias import add_bias
 from ..rowwise.residual import add_residual
 from ..rowwise.rms_norm import rms_norm
 from ..rowwise.shared_gate import add_gated
-from ..vocabulary.logprobs import CHUNK, logit_gradient, token_logprobs
+from ..vocabulary.logprobs import CHUNK, empty_logit_gradient, logit_gradient, token_logprobs
 from ..vocabulary.ngrams import CONTEXT, add_ngrams, guess_tokens
 from ..vocabulary.sampling import sample
 from .cases import Backward, Case, Forward, Inputs, OperatorShape, gradients
@@ -45,7 +45,8 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
         return token_logprobs(logits[:count], targets[:count], _SCALE, _VOCABULARY)
 
     def logprobs_backward() -> list[Tensor]:
-        return [logit_gradient(logits, targets, lse, grad[:, 0].contiguous(), _SCALE, _VOCABULARY)]
+        out = empty_logit_gradient(len(logits), logits.shape[1], logits.device)
+        return [logit_gradient(logits, targets, lse, out, _SCALE, _VOCABULARY)]
 
     def sampling(count: int) -> Tensor:
         return sample(logits[:count], index[:count], index[:count], _SCALE, _VOCABULARY)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.kernel_path import uses_reference
+from ..runtime.kernel_path import KernelPath, kernel_path, uses_reference
 from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv, next_power_of_2
 
@@ -80,25 +80,25 @@ def fold_chunks(statistics: Tensor, chosen: Tensor, scale: float, vocabulary: in
     return out
 
 
+def empty_logit_gradient(tokens: int, columns: int, device: torch.device) -> Tensor:
+    """It is BF16, but the reference rounds nothing."""
+    dtype = torch.float64 if kernel_path(device) is KernelPath.REFERENCE else torch.bfloat16
+    return torch.empty(tokens, columns, dtype=dtype, device=device)
+
+
 def logit_gradient(
-    logits: Tensor,
-    columns: Tensor,
-    lse: Tensor,
-    grad: Tensor,
-    scale: float,
-    real_columns: int,
+    logits: Tensor, columns: Tensor, lse: Tensor, out: Tensor, scale: float, real_columns: int
 ) -> Tensor:
-    """The gradient of `logits`, given that of the log-probs of `columns` [tokens].
+    """Write to `out` the gradient of the log-probs of `columns` [tokens], each by its `logits`.
 
     A column outside `logits` belongs to another rank.
     """
     if uses_reference(logits):
         probabilities = (_scaled(logits, scale, real_columns) - lse[:, None]).exp()
         is_chosen = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
-        return (is_chosen.double() - probabilities) * (grad[:, None] * scale)
-    out = torch.empty_like(logits, dtype=torch.bfloat16)
+        return torch.mul(is_chosen.double() - probabilities, scale, out=out)
     _logit_gradient[(len(logits), cdiv(logits.shape[1], 4096))](
-        logits, columns, lse, grad, out, scale, real_columns, logits.shape[1], 4096
+        logits, columns, lse, out, scale, real_columns, logits.shape[1], 4096
     )
     return out
 
@@ -151,16 +151,13 @@ def _fold_chunks(
 
 
 @quick_launch
-@triton.jit(
-    do_not_specialize=["real_columns"],
-    do_not_specialize_on_alignment=["columns", "lse", "grad"],
-)
+@triton.jit(do_not_specialize=["real_columns"], do_not_specialize_on_alignment=["columns", "lse"])
 def _logit_gradient(
-    logits: tl.tensor, columns: tl.tensor, lse: tl.tensor, grad: tl.tensor, out: tl.tensor,
+    logits: tl.tensor, columns: tl.tensor, lse: tl.tensor, out: tl.tensor,
     scale: tl.float32, real_columns: tl.int32, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(logits + token * WIDTH + column, column < WIDTH, 0.0) * scale
     probability = tl.where(column < real_columns, tl.exp(x - tl.load(lse + token)), 0.0)
     result = tl.where(column == tl.load(columns + token), 1.0, 0.0) - probability
-    tl.store(out + token * WIDTH + column, result * (tl.load(grad + token) * scale), column < WIDTH)
+    tl.store(out + token * WIDTH + column, result * scale, column < WIDTH)

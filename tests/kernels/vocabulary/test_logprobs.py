@@ -4,6 +4,7 @@ import torch
 from megatron_fp4_kernels.vocabulary.logprobs import (
     CHUNK,
     chunk_statistics,
+    empty_logit_gradient,
     fold_chunks,
     logit_gradient,
     token_logprobs,
@@ -21,15 +22,16 @@ def padded_logits(chunks):
 
 def test_logprobs_entropy_and_gradient_agree_with_float64(path):
     logits, tokens = padded_logits(21), torch.randint(VOCABULARY, (5,), device=DEVICE)
-    leaf, grad = wide(logits), randn(5, dtype=torch.float32)
+    leaf = wide(logits)
     everything = (leaf[:, :VOCABULARY] * 0.7).log_softmax(-1)
     expected = everything[range(5), tokens]
     statistics = chunk_statistics(logits, 0.7, VOCABULARY)
     result = fold_chunks(statistics, logits[range(5), tokens], 0.7, VOCABULARY)
     assert relative_error(result.chosen, expected) < 1e-6
     assert relative_error(result.entropy, -(everything.exp() * everything).sum(-1)) < 1e-5
-    actual = logit_gradient(logits, tokens, result.lse, grad, 0.7, VOCABULARY)
-    assert relative_error(actual, torch.autograd.grad(expected, leaf, grad)[0]) < BF16_ROUNDING
+    out = empty_logit_gradient(*logits.shape, DEVICE)
+    actual = logit_gradient(logits, tokens, result.lse, out, 0.7, VOCABULARY)
+    assert relative_error(actual, torch.autograd.grad(expected.sum(), leaf)[0]) < BF16_ROUNDING
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
