@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> Iterator[Row]:
         for case in same_length:
             if arguments.profile and case.name not in _BASELINES:
                 case.profile()
-            yield from case.rows(same_length[0])
+            yield from case.rows(same_length)
 
 
 class _Case:
@@ -93,16 +93,26 @@ class _Case:
             in_kernels = profile.seconds / len(batches)
             self.notes[kind]["in kernels"] = span(in_kernels / s for s in self.seconds[kind])
 
-    def rows(self, first: "_Case") -> Iterator[Row]:
-        """A fixed row is set against that of `first`, and a ragged one against its fixed one."""
+    def rows(self, cases: Sequence["_Case"]) -> Iterator[Row]:
+        """A fixed row is set against the first case, and a ragged one against its fixed one."""
+        first = cases[0]
         for kind, seconds in self.seconds.items():
             row: Row = {"recipe": self.name, "lengths": self.length if kind == "fixed" else kind}
             row["tokens/s"] = span(self.tokens / each for each in seconds)
-            pairs = zip((first if kind == "fixed" else self).seconds["fixed"], seconds, strict=True)
-            more_work = self._flops(self.batches[kind]) / self._flops(self.batches["fixed"])
-            column = f"against {first.name}" if kind == "fixed" else "against fixed, by FLOPs"
-            row[column] = span(more_work * theirs / ours for theirs, ours in pairs)
+            if kind == "fixed":
+                row[f"against {first.name}"] = self._against(first, kind)
+            else:
+                row["against fixed, by FLOPs"] = self._against(self, kind)
+            for case in cases:
+                if self.name == f"{case.name}@{self.network}":
+                    row["against no EP"] = self._against(case, kind)
             yield row | self.notes[kind]
+
+    def _against(self, other: "_Case", kind: str) -> str:
+        """The FLOPs a second of our `kind` of updates over those of its fixed ones, run by run."""
+        more_work = self._flops(self.batches[kind]) / self._flops(self.batches["fixed"])
+        pairs = zip(other.seconds["fixed"], self.seconds[kind], strict=True)
+        return span(more_work * theirs / ours for theirs, ours in pairs)
 
     def _baseline(self) -> Callable[[int], None]:
         if self.name == "pytorch":
