@@ -57,6 +57,21 @@ def test_a_prompt_that_is_computed_once_gives_the_same_bits_and_gradient():
     assert_same_gradients(shared, separate, 2e-2)
 
 
+@pytest.mark.gpu
+def test_the_embeddings_gradient_by_rows_is_its_dense_one():
+    # Megatron's kernel takes micro-batches of 3,073 to 8,192 tokens.
+    ids = np.random.default_rng(0).integers(200, size=(40, 100))
+    rollouts, results = [Rollout([1], row, [-5.0] * 100) for row in ids], []
+    for by_rows in (True, False):
+        learner, _ = trainer_for(tiny_config("learner.micro_batch_tokens=4096"))
+        learner.policy.config.gradient_accumulation_fusion &= by_rows
+        backward(learner, rollouts)
+        assert learner.policy.embedding.word_embeddings.weight.grad_added_to_main_grad == by_rows
+        results.append(gradients(learner)["embedding.word_embeddings.weight"])
+    assert results[0].any()
+    assert torch.equal(*results)
+
+
 def test_recompute_behind_a_frozen_embedding_loses_no_gradient():
     expected = gradients(after_backward())
     actual = gradients(after_backward("learner.recompute=true", "learner.freeze=embedding.*"))
