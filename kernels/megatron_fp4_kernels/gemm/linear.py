@@ -41,7 +41,7 @@ def linear_input_gradient(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> T
 
 
 def add_linear_weight_gradient(acc: Tensor, grad: Tensor, x: Tensor) -> None:
-    if acc.is_cuda:
+    if acc.is_cuda and not uses_reference(acc):
         torch.addmm(acc, grad.to(x.dtype).T, x, out_dtype=torch.float32, out=acc)
     else:
         add_float64_gradient(acc, grad, x)
