@@ -8,6 +8,7 @@ import torch
 
 from megatron_fp4.errors import UserError
 from megatron_fp4.model import kernel_choice
+from megatron_fp4.weights import load
 from megatron_fp4.weights.source import find_model
 from megatron_fp4_kernels import selfcheck
 from megatron_fp4_kernels.runtime import triton_compat
@@ -133,6 +134,16 @@ def test_failing_native_kernels_give_way_loudly_to_bf16_cores(monkeypatch, capsy
 def test_when_both_paths_fail_the_run_stops(monkeypatch):
     with pytest.raises(UserError, match="quantiser is wrong"):
         choose(monkeypatch, list(KernelPath))
+
+
+def test_a_full_card_is_not_taken_for_a_faulty_kernel(monkeypatch):
+    def run():
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 40.00 MiB.")
+
+    monkeypatch.setattr(kernel_choice, "findings_on", lambda *_: examine([Backward("any", run)]))
+    monkeypatch.setattr(load, "choose_kernels", kernel_choice.choose_kernels.__wrapped__)
+    with using_path(KernelPath.BF16_CORES), pytest.raises(UserError, match="out of memory while"):
+        trainer_for(tiny_config())
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,8 @@ def examine(cases: Iterable[Case]) -> list[Finding]:
             findings.append(Finding(case.name, case.check()))
         except _Fault as fault:
             findings.append(Finding(case.name, fault=str(fault)))
+        except torch.OutOfMemoryError:
+            raise  # It says nothing about the kernel.
         except Exception as error:  # A kernel that does not compile has failed too.
             findings.append(Finding(case.name, fault=f"raised {type(error).__name__}: {error}"))
     return findings

@@ -40,7 +40,7 @@ def machine_report(config: Config) -> str:
         sections["Hardware"] = list(_hardware())
         check_compiler()
         sections |= _checks(model)
-    except UserError as error:
+    except (UserError, torch.OutOfMemoryError) as error:
         sections["Refused"] = [str(error)]
     text = "\n\n".join(
         f"{title}\n{textwrap.indent('\n'.join(lines), '  ')}" for title, lines in sections.items()
