@@ -1,6 +1,7 @@
 # DAPO on Qwen3-30B-A3B, on one H100. The experts are frozen, so the card holds them only in
 # NVFP4, and the host holds their 58 GB in BF16 for checkpoints.
-# It fits by this prediction, and has not been run at this size:
+# Its steps have run at this size, but only with random weights and short prompts
+# (docs/performance.md). With its own, it fits by this prediction:
 #   megatron-fp4 plan examples/qwen3-30b-a3b-1xh100.yaml --gpu h100 --gpus-per-node 1
 model:
   path: Qwen/Qwen3-30B-A3B
