@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.tools.ragged_tma import load_ragged
 
+from ..runtime.descriptors import ragged_descriptor, tile_descriptor
 from ..runtime.launch import quick_launch
 from ..runtime.tiles import attention_tuning
 from .sequences import Sequences, locate_keys, read_work
@@ -30,7 +30,7 @@ def attention_backward(
     tile = attention_tuning(qkv.device, head_dim).query_gradient
     work = sequences.work(q_heads_per_kv, tile.rows)
     _query_gradient[(len(work) * kv_heads,)](
-        qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]), out, grad,
+        qkv, ragged_descriptor(qkv, (tile.columns, head_dim)), out, grad,
         lse, row_terms, qkv_grad, work, tokens, row_terms.shape[1],
         *shape, tile.rows, tile.columns, **tile.launch,
     )  # fmt: skip
@@ -41,9 +41,9 @@ def attention_backward(
     tile = attention_tuning(qkv.device, head_dim).key_gradient
     work = sequences.work(1, tile.rows, of_keys=True)
     _key_value_gradient[(len(work) * kv_heads * shares,)](
-        qkv, create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim]),
-        create_ragged_descriptor(grad.flatten(1), [tile.columns, head_dim]),
-        TensorDescriptor.from_tensor(row_terms, [1, tile.columns]), partials, work,
+        qkv, ragged_descriptor(qkv, (tile.columns, head_dim)),
+        ragged_descriptor(grad, (tile.columns, head_dim)),
+        tile_descriptor(row_terms, (1, tile.columns)), partials, work,
         *shape, shares, tile.rows, tile.columns, **tile.launch,
     )  # fmt: skip
     torch.sum(partials, 2, out=qkv_grad[:, :, q_heads_per_kv:])

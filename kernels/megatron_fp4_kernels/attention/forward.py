@@ -8,8 +8,9 @@ import math
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+from triton.tools.ragged_tma import load_ragged
 
+from ..runtime.descriptors import ragged_descriptor
 from ..runtime.launch import quick_launch
 from ..runtime.pdl import admit_next_kernel, await_inputs
 from ..runtime.tiles import KEY_SEGMENT, attention_tuning
@@ -30,7 +31,7 @@ def attention_forward(
     work = sequences.work(slots - 2, tile.rows)
     paging: tuple[Tensor | None, int, int, bool]
     if cache is None:
-        memory = create_ragged_descriptor(qkv.flatten(1), [tile.columns, head_dim])
+        memory = ragged_descriptor(qkv, (tile.columns, head_dim))
         paging = (None, 0, 0, False)
     else:
         assert cache.page_size % tile.columns == 0
