@@ -81,9 +81,9 @@ def hopper_gemm(
 ) -> None:
     """Write `x[gather] @ weights[expert].T` to `out[scatter]`. `row_scales` is indexed as `x`."""
     # The copy engine moves at most 256 elements along an axis, so the scales go as words.
-    strips = weights.tiles[0] * weights.tiles[1]
-    words = weights.words.view(strips, -1, 32)
-    scales = weights.scales.view(strips, -1).view(torch.int32)
+    all_row_tiles = weights.tiles[0] * weights.tiles[1]
+    words = weights.words.view(all_row_tiles, -1, 32)
+    scales = weights.scales.view(all_row_tiles, -1).view(torch.int32)
     _hopper_gemm[(multiprocessors(x.device),)](
         x, gather, row_scales,
         tile_descriptor(words, (4, TILE_ROWS, 32), _WORDS_LAYOUT),

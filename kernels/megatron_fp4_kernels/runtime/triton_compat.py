@@ -32,7 +32,7 @@ def compiles_for_tcgen05() -> bool:
 def launch_compiled(kernel: Any, grid: tuple[int, ...], device: int, *arguments: Any) -> None:
     """`kernel[grid](*arguments)` for a kernel that has run before, without Triton's launch hooks.
 
-    Only its own profiler sets those, but describing each launch for them costs as much again.
+    Only its profiler sets those, but Triton would describe every launch for them.
     """
     x, y, z = (*grid, 1, 1)[:3]
     stream = triton.runtime.driver.active.get_current_stream(device)
