@@ -4,6 +4,7 @@ import torch
 
 from megatron_fp4.errors import UserError
 from megatron_fp4.learner.forward import score
+from megatron_fp4.model import head
 from megatron_fp4.model.hooks import before_forward
 from megatron_fp4.rollouts.record import Rollout
 from tests.support.models import assert_packed_follow_parameters, backward, same_bits, trainer_for
@@ -55,6 +56,13 @@ def test_a_prompt_that_is_computed_once_gives_the_same_bits_and_gradient():
     (shared, fewer), (separate, tokens) = results[::-1]
     assert tokens - fewer == 2 * 2 * 128
     assert_same_gradients(shared, separate, 2e-2)
+
+
+def test_logits_in_blocks_change_no_bit_and_no_gradient(monkeypatch):
+    expected = gradients(after_backward())
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", {"cpu": 5 * 512, "cuda": 5 * 512})
+    monkeypatch.setattr(head, "LOGIT_GRADIENTS_AT_ONCE", {"cpu": 10 * 512, "cuda": 10 * 512})
+    assert_same_gradients(gradients(after_backward()), expected, 2e-2)
 
 
 @pytest.mark.gpu
