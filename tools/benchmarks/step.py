@@ -1,5 +1,6 @@
 """Whole GRPO steps: where the seconds go."""
 
+import statistics
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -41,11 +42,15 @@ def _time_steps(config: Config, runs: int) -> Row:
         grpo = GRPO(run)
         # The first step compiles kernels and captures graphs, once for the whole run.
         first, *steps = (grpo.step(step).metrics for step in range(1, runs + 2))
-    card = Cluster(card_bytes=torch.cuda.get_device_properties().total_memory)
-    plan = plan_memory(run.origin.architecture, config, card)
+    times = {phase: [step[f"time/{phase}"] for step in steps] for phase in _PHASES}
+    seconds = {f"{phase} s": statistics.fmean(times[phase]) for phase in _PHASES}
+    cluster = Cluster(card_bytes=torch.cuda.get_device_properties().total_memory)
+    plan = plan_memory(run.origin.architecture, config, cluster)
     return {
         "recipe": config.precision.recipe,
-        **{f"{phase} s": span(step[f"time/{phase}"] for step in steps) for phase in _PHASES},
+        **seconds,
+        **{f"{phase} range": span(times[phase]) for phase in ("rollout", "update", "step")},
+        "switching %": 100 * seconds["switch s"] / seconds["step s"],
         "first step s": first["time/step"],
         "peak GiB": measure.peak_gib(),
         "planned GiB": max(plan.update_bytes, plan.rollout_bytes) / GIB,
