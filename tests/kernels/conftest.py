@@ -14,10 +14,11 @@ def _use(path):
 
 @pytest.fixture(params=[KernelPath.REFERENCE, KernelPath.BF16_CORES], ids=lambda path: path.name)
 def path(request):
-    """The reference, then the kernel: on the GPU if there is one, else in Triton's interpreter."""
+    """Run the reference, then the kernel: on the GPU if there is one, else in the interpreter."""
     yield from _use(request.param)
 
 
 @pytest.fixture(params=list(KernelPath), ids=lambda path: path.name)
 def fp4_path(request):
+    """Like `path`, and also run the kernels for FP4 tensor cores."""
     yield from _use(request.param)

@@ -1,4 +1,4 @@
-"""Compilation for every card. `make test-newest-triton` repeats it under the newest Triton."""
+"""Compile every kernel for every GPU. `make test-newest-triton` does so on the newest Triton."""
 
 import json
 
@@ -26,12 +26,12 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
     assert [kernel for kernel in kernels if kernel["shared"] > limit] == []
 
     assert [kernel["name"] for kernel in kernels if kernel["recompiled"]] == []
-    # A kernel that is launched early must wait before it touches memory.
+    # A kernel that is launched with PDL must wait before it touches memory.
     assert [kernel["name"] for kernel in kernels if kernel["races"]] == []
     # A thread that holds more than two neighbours along K sums them in another order.
     assert {width for kernel in kernels for width in kernel["k_widths"]} == {"2"}
-    # Barriers are missing under just those versions of Triton that are refused on this card.
-    unguarded = [kernel["name"] for kernel in kernels if kernel["unguarded_products"]]
+    # Barriers are missing in exactly those versions of Triton that are refused on this GPU.
+    unguarded = [kernel["name"] for kernel in kernels if kernel["unguarded_mmas"]]
     assert bool(unguarded) == races_on(divmod(architecture, 10)), unguarded
 
     def instructions(name):
@@ -39,7 +39,7 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
         assert found
         return found
 
-    on_hopper = ("_tiled_gemm", "_hopper_gemm", "attention.hopper")
+    on_hopper = ("_tiled_gemm", "_hopper_gemm", "_dense_gemm", "attention.hopper")
     for name in on_hopper if architecture == 90 else ("_native_gemm",):
         assert all(instruction in used for used in instructions(name))
     if architecture == 90:
@@ -50,13 +50,13 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", TARGETS)
-def test_the_delta_net_and_heads_of_256_compile_and_fit(architecture):
+def test_the_delta_net_and_attention_at_head_dim_256_compile_and_fit_in_shared_memory(architecture):
     limit, _ = TARGETS[architecture]
     settings = {"CUDA_VISIBLE_DEVICES": "", "TRITON_DISABLE_LINE_INFO": "1"}
     output = run_module("tests.support.compile_delta_net", architecture, limit, **settings)
     kernels = [json.loads(line) for line in output.stdout.splitlines()]
     assert [k for k in kernels if k["shared"] > limit or k["recompiled"] or k["races"]] == []
     assert {width for kernel in kernels for width in kernel["k_widths"]} == {"2"}
-    # Training and rollouts share these. The second of each is the backward's.
+    # Training and rollouts share one variant of each of these. The other variant is the backward's.
     names = [kernel["name"].rpartition(".")[2] for kernel in kernels]
     assert [names.count(name) for name in ("_solve", "_scan", "_convolution")] == [2, 2, 2]

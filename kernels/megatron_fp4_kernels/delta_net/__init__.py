@@ -1,8 +1,9 @@
-"""The gated delta-net, over packed sequences or from a request's state, with the same bits.
+"""The gated delta-net, over packed sequences or from a request's cached state.
 
-Queries, keys and values travel as one tensor, [tokens, key heads, 2 + values_per_key, D] BF16:
-each key head's query, then its key, then its values. Training, prefill and decode launch the
-same compiled kernels.
+Training, prefill and decode launch the same compiled kernels, and so give the same bits.
+
+`qkv` is one tensor, [tokens, key heads, 2 + values_per_key, D] BF16. Its third axis holds a key
+head's query, then its key, then its value heads.
 """
 
 from .convolution import short_convolution

@@ -1,4 +1,4 @@
-"""The short causal convolution, its SiLU, and the L2 norm of queries and keys. Rounded once."""
+"""The delta-net's short causal convolution, fused with its SiLU and the L2 norm of q and k."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gradients import accumulate_rows, widen
+from ..runtime.gradients import accumulate_rows, float64_weight
 from ..runtime.kernel_path import multiprocessors, uses_reference
 from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
@@ -16,16 +16,20 @@ from .state import Placement, StateCache, cache_arguments, cache_pointer
 
 _EPS = tl.constexpr(1e-6)
 _TOKENS_PER_TILE = 8
-_PROGRAMS_PER_MULTIPROCESSOR = 16
+_PROGRAMS_PER_SM = 16
 
 
 def short_convolution(
     x: Tensor, weight: Tensor, placement: Placement, cache: StateCache | None
 ) -> Tensor:
-    """`x` [tokens, key heads, 2 + values_per_key, D] BF16 to queries, keys and values like it.
+    """Return `qkv`, in the shape and dtype of `x`, computed in FP32 and rounded once.
 
-    `weight` is [channels, 1, taps] BF16. Taps are added from the oldest on. Keys have length 1,
-    and queries `D ** -0.5`. It is differentiable if there is no `cache`.
+    x: [tokens, key heads, 2 + values_per_key, D] BF16.
+    weight: [channels, 1, taps] BF16.
+
+    Keys are normalised to length 1, and queries to `D ** -0.5`. The result is differentiable if
+    there is no `cache`. Reduction order: the taps from oldest to newest, and a head's squares in a
+    tree that D fixes.
     """
     if uses_reference(x):
         return _reference(x, weight, placement, cache)
@@ -34,14 +38,14 @@ def short_convolution(
 
 def _reference(x: Tensor, weight: Tensor, placement: Placement, cache: StateCache | None) -> Tensor:
     before, _, position, slot = placement.places.long().unbind(1)
-    wide, taps = x.double(), widen(weight).view(*x.shape[1:], -1).unbind(-1)
-    total = torch.zeros_like(wide)
+    x64, taps = x.double(), float64_weight(weight).view(*x.shape[1:], -1).unbind(-1)
+    total = torch.zeros_like(x64)
     for back, tap in zip(reversed(range(len(taps))), taps, strict=True):
-        rows = torch.where((back <= before)[:, None, None, None], wide.roll(back, 0), 0)
+        rows = torch.where((back <= before)[:, None, None, None], x64.roll(back, 0), 0)
         if cache is not None:
-            old = (back > before) & (back <= position)
-            ring = (position[old] - back) % cache.inputs.shape[1]
-            rows[old] = cache.inputs[slot[old], ring].double()
+            is_cached = (back > before) & (back <= position)
+            ring = (position[is_cached] - back) % cache.inputs.shape[1]
+            rows[is_cached] = cache.inputs[slot[is_cached], ring].double()
         total = total + rows * tap
     q, k, v = F.silu(total).tensor_split((1, 2), 2)
     q, k = (part * torch.rsqrt(part.square().sum(-1, True) + _EPS.value) for part in (q, k))
@@ -51,7 +55,7 @@ def _reference(x: Tensor, weight: Tensor, placement: Placement, cache: StateCach
 def _convolve(
     x: Tensor, weight: Tensor, placement: Placement, cache: StateCache | None, grad: Tensor | None
 ) -> Tensor:
-    """The output, or given its `grad`, the gradient of the sum before the SiLU."""
+    """Return the output, or, given the output's `grad`, the gradient before the SiLU."""
     tokens, key_heads, parts, dim = x.shape
     out = torch.empty_like(x)
     programs = min(cdiv(tokens, _TOKENS_PER_TILE), _programs_per_head(x))
@@ -64,8 +68,8 @@ def _convolve(
 
 
 def _programs_per_head(x: Tensor) -> int:
-    """Each takes many tiles of tokens, so that it loads its taps once."""
-    return cdiv(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(x.device), x.shape[1:3].numel())
+    """Return few enough programs that each loads its taps once for many tiles of tokens."""
+    return cdiv(_PROGRAMS_PER_SM * multiprocessors(x.device), x.shape[1:3].numel())
 
 
 class _Convolution(torch.autograd.Function):
@@ -108,33 +112,37 @@ def _convolution(
     PARTS: tl.constexpr, D: tl.constexpr, TAPS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     channel, part = tl.program_id(1) * D + tl.arange(0, D)[None, :], tl.program_id(1) % PARTS
-    taps, kept = _load_taps(weight, channel, TAPS), cache_pointer(addresses, tl.bfloat16)
+    taps, cached = _load_taps(weight, channel, TAPS), cache_pointer(addresses, tl.bfloat16)
     for first in range(tl.program_id(0) * TILE, tokens, tl.num_programs(0) * TILE):
         token = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
-        real, at = token < tokens, token * (HEADS * D) + channel
-        before = tl.load(places + 4 * token, real, 0)
-        position = tl.load(places + 4 * token + 2, real, -1)
-        own_ring = kept + tl.load(places + 4 * token + 3, real, 0).to(tl.int64) * ring * (HEADS * D)
-        place = position % ring
+        valid, offset = token < tokens, token * (HEADS * D) + channel
+        before = tl.load(places + 4 * token, valid, 0)
+        position = tl.load(places + 4 * token + 2, valid, -1)
+        slot_ring = cached + tl.load(places + 4 * token + 3, valid, 0).to(tl.int64) * ring * (
+            HEADS * D
+        )
+        ring_row = position % ring
 
         total = tl.zeros((TILE, D), tl.float32)
         for tap in tl.static_range(TAPS):
             back = TAPS - 1 - tap
-            old = own_ring + tl.where(place < back, place - back + ring, place - back) * (HEADS * D)
-            row = tl.where(back <= before, x + (token - back) * (HEADS * D), old)
+            cached_row = slot_ring + tl.where(
+                ring_row < back, ring_row - back + ring, ring_row - back
+            ) * (HEADS * D)
+            row = tl.where(back <= before, x + (token - back) * (HEADS * D), cached_row)
             values = tl.load(row + channel, back <= position, 0.0).to(tl.float32)
             total = tl.fma(values, taps[tap], total)
         sigmoid = tl.sigmoid(total)
         y = total * sigmoid
-        inverse = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + _EPS)
-        scale = tl.where(part < 2, inverse * tl.where(part == 0, Q_SCALE, 1.0), 1.0)
+        inverse_norm = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + _EPS)
+        scale = tl.where(part < 2, inverse_norm * tl.where(part == 0, Q_SCALE, 1.0), 1.0)
         if grad is None:
-            tl.store(out + at, y * scale, real)
+            tl.store(out + offset, y * scale, valid)
         else:
-            incoming = tl.load(grad + at, real, 0.0).to(tl.float32)
-            along = tl.sum(incoming * y, 1, keep_dims=True) * inverse * inverse
-            incoming -= y * tl.where(part < 2, along, 0.0)
-            tl.store(out + at, incoming * scale * (sigmoid + y * (1 - sigmoid)), real)
+            dy = tl.load(grad + offset, valid, 0.0).to(tl.float32)
+            projection = tl.sum(dy * y, 1, keep_dims=True) * inverse_norm * inverse_norm
+            dy -= y * tl.where(part < 2, projection, 0.0)
+            tl.store(out + offset, dy * scale * (sigmoid + y * (1 - sigmoid)), valid)
 
 
 @quick_launch
@@ -144,23 +152,26 @@ def _convolution_backward(
     partials: tl.tensor, tokens: tl.int32, HEADS: tl.constexpr, D: tl.constexpr,
     TAPS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program sums the taps' gradients over its tiles, ascending, into its `partials`."""
     channel = tl.program_id(1) * D + tl.arange(0, D)[None, :]
     taps = _load_taps(weight, channel, TAPS)
     tap_grads = (tl.zeros((TILE, D), tl.float32),) * TAPS
     for first in range(tl.program_id(0) * TILE, tokens, tl.num_programs(0) * TILE):
         token = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
-        real, at = token < tokens, token * (HEADS * D) + channel
-        after = tl.load(places + 4 * token + 1, real, -1)
-        values = tl.load(x + at, real, 0.0).to(tl.float32)
+        valid, offset = token < tokens, token * (HEADS * D) + channel
+        after = tl.load(places + 4 * token + 1, valid, -1)
+        values = tl.load(x + offset, valid, 0.0).to(tl.float32)
         total = tl.zeros((TILE, D), tl.float32)
         sums = ()  # type: tuple[tl.tensor, ...]
         for tap in tl.static_range(TAPS):
             ahead = TAPS - 1 - tap
-            later = tl.load(sum_grad + at + ahead * (HEADS * D), ahead <= after, 0.0).to(tl.float32)
-            total += later * taps[tap]
-            sums += (tap_grads[tap] + later * values,)
+            later_grad = tl.load(sum_grad + offset + ahead * (HEADS * D), ahead <= after, 0.0).to(
+                tl.float32
+            )
+            total += later_grad * taps[tap]
+            sums += (tap_grads[tap] + later_grad * values,)
         tap_grads = sums
-        tl.store(x_grad + at, total, real)
+        tl.store(x_grad + offset, total, valid)
     target = partials + (tl.program_id(0) * (HEADS * D) + channel) * TAPS
     for tap in tl.static_range(TAPS):
         tl.store(target + tap, tl.sum(tap_grads[tap], 0, keep_dims=True))

@@ -1,4 +1,4 @@
-"""Each token's writing strength and decay, for each value head."""
+"""The delta rule's gates for each token and value head: write strength beta, and log-decay g."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gradients import accumulate, widen
+from ..runtime.gradients import accumulate, float64_weight
 from ..runtime.kernel_path import uses_reference
 from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
@@ -17,14 +17,16 @@ _TILE = 512
 
 
 def delta_gates(logits: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
-    """From (b, a) in `logits` [tokens, value heads, 2] FP32, (beta, g) in the same form.
+    """Return (beta, g) as [tokens, value heads, 2] FP32.
 
-    `beta = sigmoid(b)`, and the decay's logarithm is `g = -exp(log_rate) * softplus(a + bias)`.
-    `log_rate` and `bias` are [value heads] BF16.
+    logits: [tokens, value heads, 2] FP32, the pairs (b, a).
+    log_rate, bias: [value heads] BF16 or FP32, which transformers calls `A_log` and `dt_bias`.
+
+    `beta = sigmoid(b)`, and `g = -exp(log_rate) * softplus(a + bias)`.
     """
     if uses_reference(logits):
         b, a = logits.double().unbind(-1)
-        g = -widen(log_rate).exp() * F.softplus(a + widen(bias))
+        g = -float64_weight(log_rate).exp() * F.softplus(a + float64_weight(bias))
         return torch.stack((b.sigmoid(), g), -1).float()
     return _Gates.apply(logits.contiguous(), log_rate, bias)
 
@@ -58,12 +60,12 @@ def _gates(
     logits: tl.tensor, log_rate: tl.tensor, bias: tl.tensor, out: tl.tensor, count: tl.int32,
     HEADS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    real = at < count
-    a = tl.load(logits + 2 * at + 1, real, 0.0) + tl.load(bias + at % HEADS).to(tl.float32)
+    offset = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    valid = offset < count
+    a = tl.load(logits + 2 * offset + 1, valid, 0.0) + tl.load(bias + offset % HEADS).to(tl.float32)
     small = tl.exp(-tl.abs(a))
-    # The series keeps the digits that 1 + small would lose, in heads that forget slowly.
+    # The series keeps the digits that 1 + small would lose in slowly decaying heads.
     log1p = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    rate = tl.exp(tl.load(log_rate + at % HEADS).to(tl.float32))
-    tl.store(out + 2 * at, tl.sigmoid(tl.load(logits + 2 * at, real, 0.0)), real)
-    tl.store(out + 2 * at + 1, -rate * (tl.maximum(a, 0.0) + log1p), real)
+    rate = tl.exp(tl.load(log_rate + offset % HEADS).to(tl.float32))
+    tl.store(out + 2 * offset, tl.sigmoid(tl.load(logits + 2 * offset, valid, 0.0)), valid)
+    tl.store(out + 2 * offset + 1, -rate * (tl.maximum(a, 0.0) + log1p), valid)

@@ -16,10 +16,14 @@ from .state import CHUNK, Placement, StateCache
 def delta_rule(
     qkv: Tensor, gates: Tensor, placement: Placement, cache: StateCache | None
 ) -> Tensor:
-    """[tokens, value heads, D] BF16, given `gates` from `delta_gates`. `reference.py` defines it.
+    """Apply the gated delta rule of `reference.py`, and return [tokens, value heads, D] BF16.
 
-    With no `cache`, whole sequences must cover every token, and it is differentiable. With one,
-    the state at each new chunk edge goes there, and the rows of padding are zero.
+    qkv: [tokens, key heads, 2 + values_per_key, D] BF16, from `short_convolution`.
+    gates: [tokens, value heads, 2] FP32, from `delta_gates`.
+
+    Without a `cache`, whole sequences must cover every token, and the result is differentiable.
+    With one, the state at each sequence's last chunk boundary is stored in it, and padding rows are
+    zero.
     """
     if uses_reference(qkv):
         return delta_rule_reference(qkv, gates, placement, cache)

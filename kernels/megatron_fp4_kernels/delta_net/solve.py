@@ -1,7 +1,7 @@
-"""All that a chunk needs and that does not depend on the state, in the terms of `reference.py`.
+"""The delta rule's first kernel: the terms of each chunk that do not depend on the state.
 
-Every sum is a matrix product of one fixed shape, in which later rows enter only as zeros, or else
-a sum of integers.
+Symbols are those of `reference.py`. Reduction order: every sum is either a matrix product of one
+fixed shape, in which later rows enter only as zeros, or a sum of integers.
 """
 
 from typing import NamedTuple
@@ -12,27 +12,32 @@ from torch import Tensor
 
 from ..runtime.launch import quick_launch
 from .chunks import (
+    chunk_rows,
     decay_matrix,
     head_columns,
     head_shape,
     last_of,
     load_head,
     load_new,
-    locate,
+    matrix_pointers,
     qkv_ring,
-    read_span,
+    read_sequence,
     row_pointers,
-    square,
 )
 from .state import Placement, StateCache, cache_arguments, cache_pointer
 
-# Decays' logarithms are summed in this fixed point, where the order cannot matter.
-_UNIT = tl.constexpr(2.0**30)
-_LEAST_LOG_DECAY = tl.constexpr(-1e4)
+# Log-decays are summed in fixed point with this scale, so the order of the sum cannot matter.
+_FIXED_POINT = tl.constexpr(2.0**30)
+_MIN_LOG_DECAY = tl.constexpr(-1e4)
 
 
 class Solved(NamedTuple):
-    """For each chunk and value head: T and the decayed scores, [C, C] BF16, and [4, C] Factors."""
+    """The state-independent terms of each chunk and value head.
+
+    inverses: [chunks, value heads, C, C] BF16, T.
+    scores: [chunks, value heads, C, C] BF16, q k^T * Decay.
+    factors: [chunks, value heads, 4, C] FP32, the fields of `Factors`.
+    """
 
     inverses: Tensor
     scores: Tensor
@@ -40,18 +45,19 @@ class Solved(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """[C] FP32 each: beta, G, and the decay from the chunk's edge to a row, and on to its end."""
+    """Each is [C] FP32: beta, G, and the decays from the chunk's start and to its end."""
 
     beta: tl.tensor
     log_decay: tl.tensor
-    from_edge: tl.tensor
+    from_start: tl.tensor
     to_end: tl.tensor
 
 
 def solve(
     qkv: Tensor, gates: Tensor, placement: Placement, cache: StateCache | None, chunk: int
 ) -> Solved:
-    size = (placement.chunk_room(chunk), gates.shape[1])
+    """Compute `Solved` for chunks of `chunk` tokens. The tensors are those of `delta_rule`."""
+    size = (placement.chunk_table_rows(chunk), gates.shape[1])
     inverses, scores = qkv.new_empty(2, *size, chunk, chunk)
     solved = Solved(inverses, scores, gates.new_empty(*size, 4, chunk))
     _solve[placement.chunk_grid(qkv.shape[1], chunk)](
@@ -63,8 +69,10 @@ def solve(
 
 @triton.jit
 def load_factors(factors: tl.tensor, entry: tl.tensor, C: tl.constexpr) -> Factors:
-    at = factors + entry * (4 * C) + tl.arange(0, C)
-    return Factors(tl.load(at), tl.load(at + C), tl.load(at + 2 * C), tl.load(at + 3 * C))
+    offset = factors + entry * (4 * C) + tl.arange(0, C)
+    return Factors(
+        tl.load(offset), tl.load(offset + C), tl.load(offset + 2 * C), tl.load(offset + 3 * C)
+    )
 
 
 @quick_launch
@@ -75,39 +83,42 @@ def _solve(
     HEADS: tl.constexpr, PER_KEY: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr, DOUBLINGS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes the value heads of one key head."""
-    span, first_head = read_span(spans, ring, C), tl.program_id(1) * PER_KEY
+    """Solve chunks of one sequence, for all the value heads of one key head."""
+    sequence, first_head = read_sequence(spans, ring, C), tl.program_id(1) * PER_KEY
     query, key, _ = head_columns(first_head, PER_KEY, D)
-    old_qkv, old_gates = qkv_ring(addresses), cache_pointer(addresses + 2, tl.float32)
-    for chunk in range(span.first + tl.program_id(2), span.stop, tl.num_programs(2)):
-        rows = locate(span, chunk)
-        k = load_head(qkv, old_qkv, rows, key + tl.arange(0, D), WIDTH)
+    cached_qkv, cached_gates = qkv_ring(addresses), cache_pointer(addresses + 2, tl.float32)
+    for chunk in range(sequence.first + tl.program_id(2), sequence.stop, tl.num_programs(2)):
+        rows = chunk_rows(sequence, chunk)
+        k = load_head(qkv, cached_qkv, rows, key + tl.arange(0, D), WIDTH)
         q = load_new(qkv, rows, query + tl.arange(0, D), WIDTH)
         key_products, query_products = tl.dot(k, k.T), tl.dot(q, k.T)
         # Unrolled, since Triton fails on a loop here when it compiles for tcgen05.
         for index in tl.static_range(PER_KEY):
             head = first_head + index
-            gate = row_pointers(gates, old_gates, rows, 2 * HEADS) + 2 * head
-            beta = tl.load(gate, rows.is_old | rows.is_new, 0.0)
-            g = tl.maximum(tl.load(gate + 1, rows.is_old | rows.is_new, 0.0), _LEAST_LOG_DECAY)
-            log_decay = tl.cumsum((g * _UNIT).to(tl.int64), 0).to(tl.float32) * (1 / _UNIT)
-            decay, entry = decay_matrix(log_decay), (span.base + chunk) * HEADS + head
+            gate = row_pointers(gates, cached_gates, rows, 2 * HEADS) + 2 * head
+            beta = tl.load(gate, rows.is_cached | rows.is_new, 0.0)
+            g = tl.maximum(tl.load(gate + 1, rows.is_cached | rows.is_new, 0.0), _MIN_LOG_DECAY)
+            log_decay = tl.cumsum((g * _FIXED_POINT).to(tl.int64), 0).to(tl.float32) * (
+                1 / _FIXED_POINT
+            )
+            decay, entry = decay_matrix(log_decay), (sequence.base + chunk) * HEADS + head
             system = key_products * decay * beta[:, None]
-            tl.store(square(inverses, entry, C), _invert(system, DOUBLINGS))
-            tl.store(square(scores, entry, C), query_products * decay)
-            own = Factors(
+            tl.store(matrix_pointers(inverses, entry, C), _invert(system, DOUBLINGS))
+            tl.store(matrix_pointers(scores, entry, C), query_products * decay)
+            head_factors = Factors(
                 beta, log_decay, tl.exp(log_decay), tl.exp(last_of(log_decay) - log_decay)
             )
             for kind in tl.static_range(4):
-                tl.store(factors + (4 * entry + kind) * C + tl.arange(0, C), own[kind])
+                tl.store(factors + (4 * entry + kind) * C + tl.arange(0, C), head_factors[kind])
 
 
 @triton.jit
 def _invert(system: tl.tensor, DOUBLINGS: tl.constexpr) -> tl.tensor:
-    """The inverse of the identity plus what lies below the diagonal of `system`, [C, C] FP32.
+    """Return the inverse of I plus the strictly lower triangle of `system`, [C, C] FP32.
 
-    The inverses of diagonal blocks double in size: T -= T (the blocks between them) T. No entry
-    exceeds 1, so the products can take FP16, which has three more bits than BF16.
+    This is blockwise inversion. T starts as the inverses of the 2 x 2 diagonal blocks, and each
+    `T -= T B T` doubles their size, where B holds the blocks between them. No entry exceeds 1, so
+    the products can use FP16, which has three more mantissa bits than BF16.
     """
     i, j = tl.arange(0, system.shape[0])[:, None], tl.arange(0, system.shape[0])[None, :]
     system = tl.where(i > j, system, 0.0)

@@ -1,4 +1,4 @@
-"""Where a forward's tokens stand in their sequences, and what a request keeps between forwards."""
+"""The delta-net's batch metadata, and the cache of each request's recurrent state."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,22 +9,22 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.kernel_path import uses_reference
+from ..runtime.sizes import DELTA_CHUNK as CHUNK
 from ..runtime.sizes import cdiv
-from ..runtime.tiles import DELTA_CHUNK as CHUNK
 
-_NEVER_KEPT = 1 << 30
-_KEPT_COLUMNS = 2048
-_MOST_PROGRAMS_PER_HEAD = 128
+_NEVER_CACHED = 1 << 30
+_APPEND_COLUMNS = 2048
+_MAX_PROGRAMS_PER_HEAD = 128
 
 
 class Placement(NamedTuple):
-    """The sequences of one forward. Each continues what its slot of a `StateCache` holds.
+    """Where each sequence and token of one forward lies, in the batch and in a `StateCache`.
 
-    spans: [sequences, 4] int32: its first token in the batch, its tokens there, the tokens that
-        came earlier, and its slot. Padding has no tokens.
-    places: [tokens, 4] int32: how many of its sequence's tokens in the batch come before it and
-        after it, its position, and its slot.
-    longest: no sequence has more tokens in the batch.
+    spans: [sequences, 4] int32. For each sequence: its first token in the batch, its number of
+        tokens in the batch, its number of cached tokens, and its cache slot. Padding has 0 tokens.
+    places: [tokens, 4] int32. For each token: how many tokens of its sequence precede it and follow
+        it in the batch, its position, and its cache slot.
+    longest: an upper bound on any sequence's tokens in the batch.
     """
 
     spans: Tensor
@@ -35,46 +35,52 @@ class Placement(NamedTuple):
     def of(
         cls, cu_seqlens: Tensor, kv_lengths: Tensor, slots: Tensor | None, tokens: int, longest: int
     ) -> Self:
-        """The first two are as attention takes them. Nothing here waits for the device."""
-        edges = cu_seqlens.int().contiguous()
-        lengths = edges.diff() * (kv_lengths > 0)
+        """Build a placement without a host sync.
+
+        cu_seqlens, kv_lengths: [sequences + 1] and [sequences], as in attention's `Sequences`.
+        slots: [sequences], each sequence's slot in the cache, or None without a cache.
+        """
+        starts = cu_seqlens.int().contiguous()
+        lengths = starts.diff() * (kv_lengths > 0)
         slots = torch.zeros_like(lengths) if slots is None else slots.int()
-        spans = torch.stack((edges[:-1], lengths, kv_lengths - lengths, slots), 1)
-        token = torch.arange(tokens, dtype=torch.int32, device=edges.device)
-        # Tokens past the last sequence fall to one more, which is empty.
-        owner = torch.searchsorted(edges[1:], token, right=True)
-        start, length, earlier, slot = torch.nn.functional.pad(spans, (0, 0, 0, 1))[owner].unbind(1)
+        spans = torch.stack((starts[:-1], lengths, kv_lengths - lengths, slots), 1)
+        token = torch.arange(tokens, dtype=torch.int32, device=starts.device)
+        # Padding tokens after the last sequence belong to an extra, empty sequence.
+        sequence = torch.searchsorted(starts[1:], token, right=True)
+        start, length, past_length, slot = torch.nn.functional.pad(spans, (0, 0, 0, 1))[
+            sequence
+        ].unbind(1)
         before = (token - start) * (length > 0)
-        after = torch.where(length > 0, length - 1 - before, _NEVER_KEPT)
-        places = torch.stack((before, after, earlier + before, slot), 1)
+        after = torch.where(length > 0, length - 1 - before, _NEVER_CACHED)
+        places = torch.stack((before, after, past_length + before, slot), 1)
         return cls(spans, places, longest)
 
-    def most_chunks(self, chunk: int) -> int:
-        """No sequence touches more chunks of this size."""
+    def max_chunks(self, chunk: int) -> int:
+        """Return an upper bound on the chunks of this size that one sequence touches."""
         return cdiv(self.longest + chunk - 1, chunk)
 
-    def chunk_room(self, chunk: int) -> int:
-        """The rows of a table with one for each chunk. `chunks.read_span` gives their order."""
+    def chunk_table_rows(self, chunk: int) -> int:
+        """Return the rows of a table that has one for each chunk, in `read_sequence`'s order."""
         return len(self.places) // chunk + 2 * len(self.spans)
 
     def chunk_grid(self, heads: int, chunk: int) -> tuple[int, int, int]:
-        """For a kernel whose programs take each sequence's chunks in turn."""
-        return len(self.spans), heads, min(self.most_chunks(chunk), _MOST_PROGRAMS_PER_HEAD)
+        """Return the grid of a kernel whose programs stride over each sequence's chunks."""
+        return len(self.spans), heads, min(self.max_chunks(chunk), _MAX_PROGRAMS_PER_HEAD)
 
 
 @dataclass(frozen=True)
 class StateCache:
-    """One layer's memory of each request. Nothing in it needs clearing for the next request.
+    """One layer's state for each request. A slot needs no clearing before the next request.
 
-    Each part is a ring over positions, with room for a step's drafts. A decode step overwrites
-    nothing that it reads, so it may be done again, and its drafts may be rejected.
+    Each tensor is a ring buffer over positions, with extra room for a step's drafts. A decode step
+    overwrites nothing that it reads, so it can be retried, and its drafts can be rejected.
 
-    inputs: [slots, taps + drafts, key heads, 2 + values_per_key, D] BF16, before the convolution.
-    qkv: [slots, CHUNK + drafts, ...] likewise, after it.
+    inputs: [slots, taps + drafts, key heads, 2 + values_per_key, D] BF16, the convolution's inputs.
+    qkv: [slots, CHUNK + drafts, key heads, 2 + values_per_key, D] BF16, its outputs.
     gates: [slots, CHUNK + drafts, value heads, 2] FP32.
-    states: [slots, 2, value heads, D, D] FP32, at the last even and the last odd chunk edge.
-    addresses: [4] int64, where those start. Kernels read them from here, so a CUDA graph stays
-        valid when the cache is freed and allocated again.
+    states: [slots, 2, value heads, D, D] FP32, at the last even and the last odd chunk boundary.
+    addresses: [4] int64, the data pointers of those four. Kernels read the pointers from here, so a
+        CUDA graph stays valid when the cache is freed and reallocated.
     """
 
     inputs: Tensor
@@ -87,8 +93,8 @@ class StateCache:
     def allocate(
         cls, addresses: Tensor, slots: int, heads: tuple[int, int, int], taps: int, drafts: int
     ) -> Self:
-        """`heads` is the shape of a token's queries, keys and values. This fills `addresses`."""
-        assert drafts < CHUNK, "A step may pass only one edge."
+        """Allocate a cache and fill in `addresses`. `heads` is `qkv.shape[1:]`."""
+        assert drafts < CHUNK, "A decode step may cross only one chunk boundary."
         key_heads, parts, dim = heads
         value_heads = key_heads * (parts - 2)
         tensors = (
@@ -101,23 +107,29 @@ class StateCache:
         return cls(*tensors, addresses)
 
     def keep(self, placement: Placement, inputs: Tensor, qkv: Tensor, gates: Tensor) -> None:
-        """Enter a forward's last rows, once it has read the earlier ones."""
+        """Append each sequence's last rows to the rings. Call this after the forward has read them.
+
+        `inputs`, `qkv` and `gates` are [tokens, ...], with the trailing shapes of their rings.
+        """
         rings = (self.inputs, self.qkv, self.gates)
         for part, (ring, rows) in enumerate(zip(rings, (inputs, qkv, gates), strict=True)):
             size, width = ring.shape[1], ring.shape[2:].numel()
             if uses_reference(rows):
                 _, after, position, slot = placement.places.long().unbind(1)
-                kept = after < size
-                ring[slot[kept], position[kept] % size] = rows[kept]
+                is_recent = after < size
+                ring[slot[is_recent], position[is_recent] % size] = rows[is_recent]
             else:
-                _keep_rows[(len(rows), cdiv(width, _KEPT_COLUMNS))](
+                _append_rows[(len(rows), cdiv(width, _APPEND_COLUMNS))](
                     rows.contiguous(), placement.places, self.addresses, part, size, width,
-                    _KEPT_COLUMNS,
+                    _APPEND_COLUMNS,
                 )  # fmt: skip
 
 
 def cache_arguments(cache: StateCache | None, like: Tensor, part: str) -> tuple[Tensor, int]:
-    """The addresses, and the size of the ring `part`. With no cache, kernels follow no address."""
+    """Return the cache's addresses and the size of the ring named `part`.
+
+    Without a cache the addresses are null, and the kernels never dereference them.
+    """
     if cache is None:
         return like.new_zeros(4, dtype=torch.int64), 1
     return cache.addresses, getattr(cache, part).shape[1]
@@ -129,7 +141,7 @@ def cache_pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["part", "size"])
-def _keep_rows(
+def _append_rows(
     rows: tl.tensor, places: tl.tensor, addresses: tl.tensor, part: tl.int32, size: tl.int32,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,1 +1,1 @@
-"""NVFP4, FP8, and the layouts in which the GEMMs read packed weights."""
+"""The NVFP4 and FP8 formats, their quantisers, and the layouts of packed weights."""

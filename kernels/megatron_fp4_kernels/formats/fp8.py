@@ -1,4 +1,4 @@
-"""Gradient rows in E4M3, with one FP32 scale each, for the FP8 backward."""
+"""Per-row E4M3 quantisation of gradients, for the FP8 backward."""
 
 from typing import NamedTuple
 
@@ -12,13 +12,17 @@ from ..runtime.launch import quick_launch
 from ..runtime.sizes import next_power_of_2
 from ..runtime.tiles import row_warps
 
-_LARGEST = tl.constexpr(448.0)
+_E4M3_MAX = tl.constexpr(448.0)
 # Keeps the scale of a zero row, and its inverse, finite.
-_LEAST_AMAX = tl.constexpr(1e-30)
+_MIN_AMAX = tl.constexpr(1e-30)
 
 
 class Fp8Rows(NamedTuple):
-    """values: [rows, K] float8_e4m3fn. scales: [rows] FP32."""
+    """Rows in FP8, which stand for `values * scales[:, None]`.
+
+    values: [rows, K] float8_e4m3fn.
+    scales: [rows] FP32.
+    """
 
     values: Tensor
     scales: Tensor
@@ -30,9 +34,9 @@ def empty_fp8(like: Tensor) -> Fp8Rows:
 
 
 def to_fp8(x: Tensor) -> Fp8Rows:
-    """Round `x` [rows, K] BF16, with each row's largest magnitude at the top of E4M3's range."""
+    """Quantise `x` [rows, K] BF16, scaling each row's amax to E4M3's maximum."""
     if uses_reference(x):
-        scales = x.abs().amax(1).double().clamp(min=_LEAST_AMAX.value) / _LARGEST.value
+        scales = x.abs().amax(1).double().clamp(min=_MIN_AMAX.value) / _E4M3_MAX.value
         return Fp8Rows((x / scales[:, None]).to(torch.float8_e4m3fn), scales.float())
     out, width = empty_fp8(x), x.shape[1]
     _to_fp8[(len(x),)](
@@ -43,10 +47,10 @@ def to_fp8(x: Tensor) -> Fp8Rows:
 
 @triton.jit
 def store_row_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
-    """Store a row's scale, and return the factor that takes its values to E4M3's range."""
-    amax = tl.maximum(amax, _LEAST_AMAX)
-    tl.store(scale, amax / _LARGEST)
-    return _LARGEST / amax
+    """Store a row's scale, and return the factor that maps its values onto E4M3's range."""
+    amax = tl.maximum(amax, _MIN_AMAX)
+    tl.store(scale, amax / _E4M3_MAX)
+    return _E4M3_MAX / amax
 
 
 @quick_launch
@@ -54,7 +58,8 @@ def store_row_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
 def _to_fp8(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, K: tl.constexpr, PADDED: tl.constexpr
 ) -> None:
+    """Quantise one row. The only reduction is a maximum, so its order does not matter."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    wide = tl.load(x + row * K + column, column < K, 0.0).to(tl.float32)
-    factor = store_row_scale(scales + row, tl.max(tl.abs(wide)))
-    tl.store(values + row * K + column, (wide * factor).to(tl.float8e4nv), column < K)
+    x_fp32 = tl.load(x + row * K + column, column < K, 0.0).to(tl.float32)
+    factor = store_row_scale(scales + row, tl.max(tl.abs(x_fp32)))
+    tl.store(values + row * K + column, (x_fp32 * factor).to(tl.float8e4nv), column < K)

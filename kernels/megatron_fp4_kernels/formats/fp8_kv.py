@@ -1,7 +1,8 @@
-"""Keys and values in E4M3, with a power-of-two scale for each token and head.
+"""The FP8 KV cache's format: E4M3 codes, with a power-of-two scale for each token and head.
 
-A code times such a scale is exact in BF16. So the learner holds the very values that the cache
-gives back, and rounding them again changes nothing.
+A code times such a scale is exact in BF16. So the learner, which fake-quantises its keys and
+values, holds exactly the values that the sampler reads from the cache, and quantising them again
+changes nothing.
 """
 
 from typing import Any
@@ -11,38 +12,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.kernel_path import uses_reference
-from ..runtime.launch import quick_launch
-from ..runtime.pdl import await_inputs
 from ..runtime.triton_compat import compiles_for_tcgen05
 
-_LARGEST = tl.constexpr(448.0)
+_E4M3_MAX = tl.constexpr(448.0)
 # A BF16 with the exponent and mantissa bits of an E4M3 is smaller than it by this factor.
 _E4M3_TO_BF16 = tl.constexpr(2.0**120)
 # A scale times that factor must be finite, so values saturate at 448 × 128.
-_LEAST_SCALE, _MOST_SCALE = tl.constexpr(2.0**-60), tl.constexpr(2.0**7)
+_MIN_SCALE, _MAX_SCALE = tl.constexpr(2.0**-60), tl.constexpr(2.0**7)
 # Added to an FP32's bits, this carries into the exponent if the mantissa is above 448's.
 _CARRY = tl.constexpr(0x1FFFFF)
 
 
 def round_keys_and_values(qkv: Tensor) -> Tensor:
-    """Round the last two heads of `qkv` [tokens, KV heads, q_heads_per_kv + 2, D] BF16, in place.
+    """Fake-quantise the keys and values in `qkv`, in place, with a straight-through gradient.
 
-    The gradient passes straight through.
+    qkv: [tokens, KV heads, q_heads_per_kv + 2, D] BF16. Its last two heads are the key and value.
+    This is the reference. The RoPE kernel does the same in its epilogue.
     """
     return _Round.apply(qkv)
 
 
 def encode_reference(heads: Tensor) -> tuple[Tensor, Tensor]:
-    """The E4M3 codes of `heads` [..., D] BF16, and their scales [...] FP32."""
+    """Return the E4M3 codes [..., D] and the FP32 scales [...] of `heads` [..., D] BF16."""
     bits = heads.abs().amax(-1).float().view(torch.int32)
     scales = (bits + _CARRY.value & 0x7F800000).view(torch.float32) / 256
-    scales = scales.clamp(_LEAST_SCALE.value, _MOST_SCALE.value)
-    codes = (heads / scales[..., None]).clamp(-_LARGEST.value, _LARGEST.value)
+    scales = scales.clamp(_MIN_SCALE.value, _MAX_SCALE.value)
+    codes = (heads / scales[..., None]).clamp(-_E4M3_MAX.value, _E4M3_MAX.value)
     return codes.to(torch.float8_e4m3fn), scales
 
 
 def decode_reference(codes: Tensor, scales: Tensor) -> Tensor:
+    """Return `codes` [..., D] E4M3 times `scales` [...] FP32, as BF16."""
     return (codes.float() * scales[..., None]).bfloat16()
 
 
@@ -50,12 +50,7 @@ class _Round(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor) -> Tensor:
         ctx.mark_dirty(qkv)
-        if uses_reference(qkv):
-            qkv[:, :, -2:] = decode_reference(*encode_reference(qkv[:, :, -2:]))
-        else:
-            _round_heads[(qkv.shape[:2].numel(),)](
-                qkv, *qkv.shape[2:], num_warps=1, launch_pdl=True
-            )
+        qkv[:, :, -2:] = decode_reference(*encode_reference(qkv[:, :, -2:]))
         return qkv
 
     @staticmethod
@@ -64,37 +59,49 @@ class _Round(torch.autograd.Function):
 
 
 @triton.jit
-def encode(heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The codes of `heads` [rows, D] BF16, and their scales [rows, 1]."""
-    wide = heads.to(tl.float32)
-    bits = tl.max(tl.abs(wide), 1, keep_dims=True).to(tl.int32, bitcast=True)
+def encode(low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Quantise BF16 heads that come as two halves, each [rows, D / 2].
+
+    Returns both halves' E4M3 codes, and the FP32 scales [rows, 1].
+    """
+    low, high = low.to(tl.float32), high.to(tl.float32)
+    amax = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True)
+    bits = amax.to(tl.int32, bitcast=True)
     scales = (bits + _CARRY & 0x7F800000).to(tl.float32, bitcast=True) * (1 / 256)
-    scales = tl.clamp(scales, _LEAST_SCALE, _MOST_SCALE)
-    return (wide * tl.div_rn(1.0, scales)).to(tl.float8e4nv), scales
+    scales = tl.clamp(scales, _MIN_SCALE, _MAX_SCALE)
+    inverse = tl.div_rn(1.0, scales)
+    return (low * inverse).to(tl.float8e4nv), (high * inverse).to(tl.float8e4nv), scales
 
 
 @triton.jit
 def decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """`codes` [rows, D] uint8 times `scales` [rows] FP32, as BF16.
+    """Return `codes` [rows, D] uint8 times `scales` [rows] FP32, as BF16.
 
-    Shifts and masks are quicker than the card's conversion. Marked impure, they also keep Triton
-    from reordering K for an operand that it can trace to a narrow load, which would change bits.
-    For tcgen05 it reorders nothing, and its pipeliner refuses what is impure.
+    Shifts and masks are faster than the hardware's conversion. The assembly is marked impure
+    because Triton otherwise reorders K for a dot operand that it can trace to a narrow load, which
+    would change bits. For tcgen05 it is marked pure: there Triton reorders nothing, and its
+    pipeliner rejects impure operations.
     """
-    tiny = tl.inline_asm_elementwise(
+    unscaled = tl.inline_asm_elementwise(
         """{.reg .b32 t, u;
         prmt.b32 t, $2, 0, 0x9180; shl.b32 t, t, 4; and.b32 $0, t, 0x87F087F0;
         prmt.b32 u, $2, 0, 0xB3A2; shl.b32 u, u, 4; and.b32 $1, u, 0x87F087F0;}""",
         "=&r,=&r,r", [codes], tl.bfloat16, compiles_for_tcgen05(), 4,
     )  # fmt: skip
-    return tiny * (scales * _E4M3_TO_BF16).to(tl.bfloat16)[:, None]
+    return unscaled * (scales * _E4M3_TO_BF16).to(tl.bfloat16)[:, None]
 
 
-@quick_launch
 @triton.jit
-def _round_heads(qkv: tl.tensor, SLOTS: tl.constexpr, D: tl.constexpr) -> None:
-    await_inputs()
-    head = tl.program_id(0).to(tl.int64) * SLOTS + SLOTS - 2 + tl.arange(0, 2)[:, None]
-    at = qkv + head * D + tl.arange(0, D)[None, :]
-    codes, scales = encode(tl.load(at))
-    tl.store(at, codes.to(tl.float32) * scales)
+def decode_pairs(pairs: tl.tensor, scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first and the second code of each int16 in `pairs`, times `scales` FP32, as BF16.
+
+    Both results keep the layout of `pairs`, so no value moves between threads.
+    """
+    first, second = tl.inline_asm_elementwise(
+        """{.reg .b32 t, u;
+        prmt.b32 t, $2, 0, 0xA280; shl.b32 t, t, 4; and.b32 $0, t, 0x87F087F0;
+        prmt.b32 u, $2, 0, 0xB391; shl.b32 u, u, 4; and.b32 $1, u, 0x87F087F0;}""",
+        "=&r,=&r,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 2,
+    )  # fmt: skip
+    factors = (scales * _E4M3_TO_BF16).to(tl.bfloat16)
+    return first * factors, second * factors

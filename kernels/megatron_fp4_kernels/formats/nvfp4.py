@@ -1,7 +1,8 @@
 """The NVFP4 format, and its reference quantiser.
 
-A value is an E2M1 code times the E4M3 scale of its block of 16 times an FP32 global scale.
-Code times block scale is exact in BF16; this package calls that product the unpacked value.
+A value is an E2M1 code, times the E4M3 scale of its block of 16, times an FP32 global scale. Code
+times block scale is exact in BF16, and this package calls that product the "unpacked" value. The
+"dequantised" value includes the global scale too, and is rounded.
 """
 
 import functools
@@ -19,12 +20,12 @@ _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 @dataclass(frozen=True)
 class Quantized:
-    """Rows in NVFP4.
+    """A matrix in NVFP4, with a global scale for each row.
 
-    codes: [rows, K / 2] uint8, the even element in the low nibble.
-    scales: [rows, K / 16] float8_e4m3fn.
+    codes: [rows, K / 2] uint8, with the even element in the low nibble.
+    scales: [rows, K / 16] float8_e4m3fn, the block scales.
     global_scale: [rows] FP32.
-    unpacked: [rows, K] BF16, if the quantiser had it at hand.
+    unpacked: [rows, K] BF16, the unpacked values, if the quantiser wrote them too.
     """
 
     codes: Tensor
@@ -37,11 +38,12 @@ class Quantized:
         return self.codes.shape[0], self.codes.shape[1] * 2
 
     def packed(self) -> "Quantized":
-        """The same rows at 4.5 bits a value."""
+        """Return the same rows without `unpacked`, so that they take 4.5 bits a value."""
         return Quantized(self.codes, self.scales, self.global_scale)
 
 
 def check_width(width: int) -> None:
+    """Raise a ValueError unless `width` is a whole number of NVFP4 blocks."""
     if width % BLOCK:
         below = width // BLOCK * BLOCK
         nearest = f"{below} or {below + BLOCK}" if below else f"{BLOCK}"
@@ -49,14 +51,18 @@ def check_width(width: int) -> None:
 
 
 def global_scale_for(amax: Tensor) -> Tensor:
-    """The FP32 global scale of tensors whose largest magnitudes are `amax`."""
+    """Return the FP32 global scale for each largest magnitude in `amax`. An amax of 0 gives 1."""
     amax = amax.float()
-    # A tensor divisor, because CUDA turns division by a number into an inexact multiplication.
+    # The divisor is a tensor because, on CUDA, PyTorch turns division by a Python number into an
+    # inexact multiplication.
     return torch.where(amax == 0, 1.0, amax / torch.full_like(amax, CODE_MAX * SCALE_MAX))
 
 
 def scale_blocks(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """The block scales of `x` [rows, K], and its FP32 values in units of their scales."""
+    """Return the block scales of `x` [rows, K], and `x` divided by both scales.
+
+    The results are [rows, K / 16] float8_e4m3fn and [rows, K] FP32. `global_scale` is [rows] FP32.
+    """
     blocks = x.float().unflatten(-1, (-1, BLOCK))
     scales = blocks.abs().amax(-1) / (CODE_MAX * global_scale[:, None])
     scales = torch.where(scales == 0, 1.0, scales).clamp(SCALE_MIN, SCALE_MAX)
@@ -73,18 +79,21 @@ def split_nibbles(codes: Tensor) -> Tensor:
 
 
 def quantize_reference(x: Tensor, global_scale: Tensor | None = None) -> Quantized:
+    """Quantise `x` [rows, K] in PyTorch. `global_scale` [rows] defaults to each row's own."""
     if global_scale is None:
         global_scale = global_scale_for(x.abs().amax(-1))
     scales, scaled = scale_blocks(x, global_scale)
-    size = scaled.abs()
-    # Count the grid's steps: of 0.5 below 2, of 1 below 4 and of 2 above. Ties go to even codes.
-    codes = size.clamp(max=2).mul_(2).round_()
-    codes += size.clamp(2, 4).round_().sub_(2)
-    codes += size.clamp_(4, 6).div_(2).round_().sub_(2)
+    magnitude = scaled.abs()
+    # A code counts steps on the E2M1 grid, which are 0.5 below 2, 1 below 4, and 2 above. Ties
+    # round to the even code.
+    codes = magnitude.clamp(max=2).mul_(2).round_()
+    codes += magnitude.clamp(2, 4).round_().sub_(2)
+    codes += magnitude.clamp_(4, 6).div_(2).round_().sub_(2)
     return Quantized(pack_nibbles(codes.byte() | (scaled < 0).byte() << 3), scales, global_scale)
 
 
 def unpack_reference(rows: Quantized) -> Tensor:
+    """Return code times block scale, [rows, K] BF16, in PyTorch."""
     pairs = _pair_values(rows.codes.device).index_select(0, rows.codes.flatten().int())
     values = pairs.view(torch.bfloat16).view(*rows.scales.shape, BLOCK)
     return values.mul_(rows.scales.bfloat16()[..., None]).flatten(-2)
@@ -92,7 +101,7 @@ def unpack_reference(rows: Quantized) -> Tensor:
 
 @functools.cache
 def _pair_values(device: torch.device) -> Tensor:
-    """For each byte, the BF16 values of its two codes, as one int32."""
+    """Return a lookup table [256] int32 from a byte to the BF16 values of its two codes."""
     grid = torch.tensor(_MAGNITUDES, dtype=torch.bfloat16, device=device)
     codes = split_nibbles(torch.arange(256, device=device))
     return torch.cat((grid, -grid))[codes].view(torch.int32)

@@ -1,4 +1,4 @@
-"""Quantise rows to NVFP4, and unpack them. The kernels equal the references bit for bit."""
+"""Kernels that quantise rows to NVFP4 and unpack them. They equal the references bit for bit."""
 
 import torch
 import triton
@@ -19,9 +19,10 @@ _E2M1_TO_FP32 = tl.constexpr(2.0**126)
 def quantize(
     x: Tensor, global_scale: Tensor | None = None, *, keep_unpacked: bool = True
 ) -> Quantized:
-    """Quantise `x` [rows, K] BF16, with a `global_scale` [rows] given or found for each row.
+    """Quantise `x` [rows, K] BF16 to NVFP4.
 
-    `keep_unpacked` also writes the operand that BF16 tensor cores read, where they are in use.
+    global_scale: [rows] FP32. By default each row's comes from its own amax.
+    keep_unpacked: also write the unpacked values, if the GEMMs run on BF16 tensor cores.
     """
     rows, width = x.shape
     check_width(width)
@@ -36,14 +37,14 @@ def quantize(
 
 
 def unpack(rows: Quantized) -> Tensor:
-    """Code times block scale, [rows, K] BF16. It is exact."""
+    """Return code times block scale, [rows, K] BF16, which is exact."""
     if rows.unpacked is not None:
         return rows.unpacked
     return unpack_reference(rows) if uses_reference(rows.codes) else _launch_unpack(rows, None)
 
 
 def dequantize(rows: Quantized) -> Tensor:
-    """The values that `rows` stand for, rounded to BF16."""
+    """Return code times block scale times global scale, rounded to [rows, K] BF16."""
     if uses_reference(rows.codes):
         return (unpack_reference(rows).float() * rows.global_scale[:, None]).bfloat16()
     return _launch_unpack(rows, rows.global_scale)
@@ -54,6 +55,7 @@ def has_fp4_cores(x: Tensor) -> bool:
 
 
 def padded_blocks(width: int) -> int:
+    """Return a row's number of NVFP4 blocks, rounded up to a power of 2 for Triton."""
     return next_power_of_2(width // BLOCK)
 
 
@@ -79,27 +81,28 @@ def _launch_unpack(rows: Quantized, global_scale: Tensor | None) -> Tensor:
 
 @triton.jit
 def block_columns(BLOCKS: tl.constexpr, PIECE: tl.constexpr = 0) -> tl.tensor:
-    """The columns of a row, or of one of its pieces, as [BLOCKS, 16]."""
+    """Return the column indices [BLOCKS, 16] of a row's PIECE-th run of BLOCKS blocks."""
     return (tl.arange(0, BLOCKS) + PIECE * BLOCKS)[:, None] * 16 + tl.arange(0, 16)[None, :]
 
 
 @triton.jit
 def _divide_blocks(x: tl.tensor, divisors: tl.tensor) -> tl.tensor:
-    """The correctly rounded `x / divisors[:, None]`, with one real division for each block.
+    """Return the correctly rounded `x / divisors[:, None]`, with one true division a block.
 
-    A product with the rounded reciprocal, corrected once by its exact remainder, is that quotient.
-    Tiny operands are first scaled up, so that neither reciprocal nor remainder leaves the range.
+    Multiplying by the rounded reciprocal, and correcting once with the exact remainder, gives that
+    quotient. Tiny operands are scaled up first, so that the reciprocal cannot overflow and the
+    remainder cannot underflow.
     """
-    lift = tl.where(divisors < 2.0**-64, 2.0**64, 1.0)
-    divisors *= lift
-    x, inverse = x * lift[:, None], tl.div_rn(1.0, divisors)[:, None]
-    guess = x * inverse
-    return tl.fma(tl.fma(guess, -divisors[:, None], x), inverse, guess)
+    prescale = tl.where(divisors < 2.0**-64, 2.0**64, 1.0)
+    divisors *= prescale
+    x, inverse = x * prescale[:, None], tl.div_rn(1.0, divisors)[:, None]
+    quotient = x * inverse
+    return tl.fma(tl.fma(quotient, -divisors[:, None], x), inverse, quotient)
 
 
 @triton.jit
 def _block_amax_bits(x: tl.tensor) -> tl.tensor:
-    # Magnitudes order as their bits do, and in that order a NaN wins and so reaches the output.
+    # Magnitudes sort like their bit patterns. As integers a NaN is the largest, so it propagates.
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
 
 
@@ -107,9 +110,12 @@ def _block_amax_bits(x: tl.tensor) -> tl.tensor:
 def store_quantized(
     pieces: tl.tuple, row: tl.tensor, given_scales: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, global_scales: tl.tensor, unpacked: tl.tensor,
-    K: tl.constexpr, NATIVE: tl.constexpr,
+    K: tl.constexpr, FP4_CORES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Quantise one row, whose `pieces` are [blocks, 16] FP32 each, with zeros past K."""
+    """Quantise one row and store it. Its `pieces` are [blocks, 16] FP32 each, with zeros past K.
+
+    The only reductions are maxima, so the division into pieces does not change the result.
+    """
     if given_scales is None:
         bits = _block_amax_bits(pieces[0])
         for piece in tl.static_range(1, len(pieces)):
@@ -120,37 +126,41 @@ def store_quantized(
         global_scale = tl.load(given_scales + row)
     tl.store(global_scales + row, global_scale)
     for piece in tl.static_range(len(pieces)):
-        _store_blocks(pieces[piece], piece, row, global_scale, codes, scales, unpacked, K, NATIVE)
+        _store_blocks(
+            pieces[piece], piece, row, global_scale, codes, scales, unpacked, K, FP4_CORES
+        )
 
 
 @triton.jit
 def _store_blocks(
     x: tl.tensor, PIECE: tl.constexpr, row: tl.tensor, global_scale: tl.tensor,
-    codes: tl.tensor, scales: tl.tensor, unpacked: tl.tensor, K: tl.constexpr, NATIVE: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, unpacked: tl.tensor, K: tl.constexpr,
+    FP4_CORES: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = x.shape[0]
     scale = tl.div_rn(_block_amax_bits(x).to(tl.float32, bitcast=True), 6.0 * global_scale)
     scale = tl.clamp(tl.where(scale == 0, 1.0, scale), 2.0**-9, 448.0).to(tl.float8e4nv)
     scaled = _divide_blocks(x, scale.to(tl.float32) * global_scale)
 
-    if NATIVE:
+    if FP4_CORES:
         even, odd = tl.split(tl.reshape(tl.where(scaled == 0, 0.0, scaled), (BLOCKS, 8, 2)))
         pairs = tl.inline_asm_elementwise(
             "{.reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $1, $2; cvt.u32.u8 $0, pair;}",
             "=r,f,f", [odd, even], tl.int32, True, 1,
         )  # fmt: skip
     else:
-        # Adding a number whose last place is the grid's step rounds to the grid, ties to even.
-        size = tl.minimum(tl.abs(scaled), 6.0)
-        binade = tl.maximum(size.to(tl.int32, bitcast=True) & 0x7F800000, 0x3F800000)
+        # Adding and subtracting a number whose ulp is the E2M1 step rounds to the grid, ties to
+        # even.
+        magnitude = tl.minimum(tl.abs(scaled), 6.0)
+        binade = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, 0x3F800000)
         rounder = (binade + (22 << 23)).to(tl.float32, bitcast=True)
-        size = (size + rounder) - rounder
+        magnitude = (magnitude + rounder) - rounder
         # Scaled down, the exponent and mantissa bits of an FP32 are those of the E2M1.
-        code = (size * (1 / _E2M1_TO_FP32)).to(tl.int32, bitcast=True) >> 22
+        code = (magnitude * (1 / _E2M1_TO_FP32)).to(tl.int32, bitcast=True) >> 22
         even, odd = tl.split(tl.reshape(tl.where(scaled < 0, code | 8, code), (BLOCKS, 8, 2)))
         pairs = even | odd << 4
         if unpacked is not None:
-            values = tl.where(scaled < 0, -size, size) * scale.to(tl.float32)[:, None]
+            values = tl.where(scaled < 0, -magnitude, magnitude) * scale.to(tl.float32)[:, None]
             columns = block_columns(BLOCKS, PIECE)
             tl.store(unpacked + row * K + columns, values.to(tl.bfloat16), columns < K)
 
@@ -164,14 +174,14 @@ def _store_blocks(
 def load_unpacked(
     codes: tl.tensor, scales: tl.tensor, row: tl.tensor, K: tl.constexpr, BLOCKS: tl.constexpr
 ) -> tl.tensor:
-    """One row's codes times their block scales, as [BLOCKS, 16] FP32."""
-    # Eight codes to a word, so that a thread's codes are those of one 16-byte BF16 access.
+    """Load one row's codes times their block scales, as [BLOCKS, 16] FP32."""
+    # A thread loads a word of eight codes, which matches one 16-byte access to BF16 values.
     word = tl.arange(0, 2 * BLOCKS)
     words = codes.to(tl.pointer_type(tl.int32)) + row * (K // 8) + word
     code = tl.load(words, word < K // 8, 0)[:, None] >> (tl.arange(0, 8) * 4)[None, :]
-    tiny = ((code & 8) << 28 | (code & 7) << 22).to(tl.float32, bitcast=True)
+    unscaled = ((code & 8) << 28 | (code & 7) << 22).to(tl.float32, bitcast=True)
     scale = tl.load(scales + row * (K // 16) + word // 2, word < K // 8, 0.0).to(tl.float32)
-    return tl.reshape(tiny * _E2M1_TO_FP32 * scale[:, None], (BLOCKS, 16))
+    return tl.reshape(unscaled * _E2M1_TO_FP32 * scale[:, None], (BLOCKS, 16))
 
 
 @quick_launch
@@ -179,13 +189,15 @@ def load_unpacked(
 def _quantize_rows(
     x: tl.tensor, given_scales: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, global_scales: tl.tensor, unpacked: tl.tensor,
-    K: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
+    K: tl.constexpr, BLOCKS: tl.constexpr, FP4_CORES: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = block_columns(BLOCKS)
     values = tl.load(x + row * K + columns, columns < K, 0.0).to(tl.float32)
-    store_quantized((values,), row, given_scales, codes, scales, global_scales, unpacked, K, NATIVE)
+    store_quantized(
+        (values,), row, given_scales, codes, scales, global_scales, unpacked, K, FP4_CORES
+    )
 
 
 @quick_launch

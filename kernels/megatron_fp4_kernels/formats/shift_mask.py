@@ -5,11 +5,15 @@ holds the codes of columns j, j + 32, j + 64 and j + 96:
 
     bit     15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
     code     0   3   3   1   3   3   2   0   0   0   1   1   1   2   2   2
-    role     s   s   e   s   e   m   s   e   e   m   e   e   m   e   e   m
+    role     s   m   s   s   e   e   s   e   e   m   e   e   m   e   e   m
 
-Sign at bit 15 and magnitude at bits 8 to 6 is the BF16 of the code times 2**-126. A scale's byte
-is bits 11 to 4 of the BF16 of the scale times 2**118, whose top four bits are always 0x7. So their
-product is the unpacked value over 256, exactly, and the GEMM's epilogue takes the 256 back.
+Here s, e and m are a code's sign, exponent and mantissa bits. Moving the sign to bit 15 and the
+other three to bits 8 to 6 gives the BF16 of the code times 2**-126. A block scale is stored as bits
+11 to 4 of the BF16 of the scale times 2**118, whose top four bits are always 0x7. The product of
+the two is exactly the unpacked value divided by 256, and the GEMM's epilogue multiplies by 256.
+
+Code 3 fills the gaps between the others. One multiplication moves its bits into place: it adds
+three shifted copies of them, which do not overlap.
 """
 
 import torch
@@ -29,7 +33,11 @@ _SCALE_BIAS = tl.constexpr(2.0**118)
 
 
 class ShiftMaskWeights(PackedWeights):
-    """words: [experts, row tiles, column tiles, 64, 32] int16; scales: [..., 64, 8] uint8."""
+    """NVFP4 weights in the layout that this module describes.
+
+    words: [experts, row tiles, column tiles, 64, 32] int16, four codes in each.
+    scales: [experts, row tiles, column tiles, 64, 8] uint8.
+    """
 
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         super().__init__(shape, device)
@@ -59,7 +67,7 @@ class ShiftMaskWeights(PackedWeights):
     def _load_blocks(self) -> tuple[Tensor, Tensor]:
         words = self.words
         codes = [(words >> (12 - 3 * i) & 8) | (words >> (6 - 3 * i) & 7) for i in range(3)]
-        codes.append((words >> 11 & 12) | (words >> 10 & 3))
+        codes.append((words >> 10 & 8) | (words >> 9 & 6) | (words >> 14 & 1))
         scales = (self.scales.short() << 4 | 0x7000).view(torch.bfloat16) / _SCALE_BIAS.value
         return (
             pack_nibbles(self._untile(torch.cat(codes, -1).byte(), self.shape[2])),
@@ -74,27 +82,31 @@ class ShiftMaskWeights(PackedWeights):
 
 @triton.constexpr_function
 def row_tiles(rows: int) -> int:
-    """The number of tiles down a matrix. It is even, as a GEMM program may take two."""
+    """Return a matrix's number of row tiles, made even because a GEMM program may take two."""
     return (rows + 2 * TILE_ROWS - 1) // (2 * TILE_ROWS) * 2
 
 
 @triton.jit
-def tile_rows(expert: tl.tensor, n: tl.tensor, N: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    """Where rows `n` of a matrix start, in rows of tiles. The next 128 columns are 64 further."""
+def packed_row_index(
+    expert: tl.tensor, n: tl.tensor, N: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    """Return the index of an expert's rows `n` in `words` viewed as [-1, 32].
+
+    That locates their first 128 columns. Each further 128 columns lie 64 indices later.
+    """
     return (expert.to(tl.int64) * row_tiles(N) + n // 64) * ((K + 127) // 128 * 64) + n % 64
 
 
 @triton.jit
 def unpack_codes(words: tl.tensor) -> tl.tensor:
-    """Rows of a tile's `words` as [rows, 8, 16] BF16."""
+    """Convert `words` [rows, 32] int16 to the codes' values times 2**-126, [rows, 8, 16] BF16."""
     first, second, third, fourth = tl.inline_asm_elementwise(
-        """{.reg .b32 t, u;
+        """{.reg .b32 t;
         and.b32 $0, $4, 0x81C081C0;
         shl.b32 t, $4, 3; and.b32 $1, t, 0x81C081C0;
         shl.b32 t, $4, 6; and.b32 $2, t, 0x81C081C0;
-        shl.b32 t, $4, 1; and.b32 u, t, 0x80008000;
-        shr.b32 t, $4, 5; and.b32 t, t, 0x01000100; or.b32 u, u, t;
-        shr.b32 t, $4, 4; and.b32 t, t, 0x00C000C0; or.b32 $3, u, t;}""",
+        shr.b32 t, $4, 10; and.b32 t, t, 0x001B001B;
+        mad.lo.u32 t, t, 0x1084, 0; and.b32 $3, t, 0x81C081C0;}""",
         "=&r,=&r,=&r,=&r,r",
         [words],
         (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
@@ -105,6 +117,7 @@ def unpack_codes(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def unpack_scales(scales: tl.tensor) -> tl.tensor:
+    """Convert stored uint8 `scales` to the block scales times 2**118, in BF16."""
     return tl.inline_asm_elementwise(
         """{.reg .b32 t, u;
         prmt.b32 t, $2, 0, 0x4140; prmt.b32 u, $2, 0, 0x4342;
@@ -117,13 +130,13 @@ def unpack_scales(scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_weights(words: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """The unpacked values over 256 of tile rows `rows`, as [rows, 128] BF16."""
+    """Load the packed `rows` [rows] as unpacked values divided by 256, [rows, 128] BF16."""
     codes = unpack_codes(tl.load(words + rows[:, None] * 32 + tl.arange(0, 32)[None, :]))
     scale = unpack_scales(tl.load(scales + rows[:, None] * 8 + tl.arange(0, 8)[None, :]))
     values = tl.reshape(codes * scale[:, :, None], (rows.shape[0], 128))
     if not cuda_capability_geq(9) or cuda_capability_geq(12):
         # For `mma.sync`, Triton reorders K across groups of 16 if it can trace an operand to a
-        # narrow load. That would change the bits, so the trace ends here.
+        # narrow load. That would change the bits, so an opaque move hides the load from it.
         values = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, False, 2
         )
@@ -136,19 +149,24 @@ def _unpack_weights(
     words: tl.tensor, scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     DIVISOR: tl.constexpr, TRANSPOSE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write one tile's unpacked values, divided by DIVISOR, in the dtype of `out`."""
     expert = tl.program_id(2)
     n = tl.program_id(1) * 64 + tl.arange(0, 64)
     k = tl.program_id(0) * 128 + tl.arange(0, 128)
-    values = load_weights(words, scales, tile_rows(expert, n, N, K) + tl.program_id(0) * 64)
-    at = k[None, :] * N + n[:, None] if TRANSPOSE else n[:, None] * K + k[None, :]
+    values = load_weights(words, scales, packed_row_index(expert, n, N, K) + tl.program_id(0) * 64)
+    offsets = k[None, :] * N + n[:, None] if TRANSPOSE else n[:, None] * K + k[None, :]
     values = (values.to(tl.float32) * (256.0 / DIVISOR)).to(out.dtype.element_ty)
-    tl.store(out + expert.to(tl.int64) * (N * K) + at, values, (n < N)[:, None] & (k < K)[None, :])
+    tl.store(
+        out + expert.to(tl.int64) * (N * K) + offsets, values, (n < N)[:, None] & (k < K)[None, :]
+    )
 
 
 @triton.jit
-def _load_quarter(rows: tl.tensor, real: tl.tensor, first: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def _load_quarter(
+    rows: tl.tensor, valid: tl.tensor, first: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
     pair = first // 2 + tl.arange(0, 16)[None, :]
-    pairs = tl.load(rows + pair, real & (pair < K // 2), 0).to(tl.int32)
+    pairs = tl.load(rows + pair, valid & (pair < K // 2), 0).to(tl.int32)
     return tl.interleave(pairs & 15, pairs >> 4)
 
 
@@ -157,19 +175,20 @@ def _pack_weights(
     codes: tl.tensor, plain_scales: tl.tensor, words: tl.tensor, scales: tl.tensor,
     N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Convert one tile from row-major `codes` and `plain_scales` to `words` and `scales`."""
     expert, first = tl.program_id(2), tl.program_id(0) * 128
     n = tl.program_id(1) * 64 + tl.arange(0, 64)
-    source, real = (expert.to(tl.int64) * N + n)[:, None], (n < N)[:, None]
-    target = (tile_rows(expert, n, N, K) + tl.program_id(0) * 64)[:, None]
+    source, valid = (expert.to(tl.int64) * N + n)[:, None], (n < N)[:, None]
+    target = (packed_row_index(expert, n, N, K) + tl.program_id(0) * 64)[:, None]
 
-    code = _load_quarter(codes + source * (K // 2), real, first + 96, K)
-    word = (code & 12) << 11 | (code & 3) << 10
+    code = _load_quarter(codes + source * (K // 2), valid, first + 96, K)
+    word = (code & 8) << 10 | (code & 6) << 9 | (code & 1) << 14
     for i in tl.static_range(3):
-        code = _load_quarter(codes + source * (K // 2), real, first + 32 * i, K)
+        code = _load_quarter(codes + source * (K // 2), valid, first + 32 * i, K)
         word |= (code & 8) << (12 - 3 * i) | (code & 7) << (6 - 3 * i)
     tl.store(words + target * 32 + tl.arange(0, 32)[None, :], word.to(tl.int16))
 
     block = first // 16 + tl.arange(0, 8)[None, :]
-    scale = tl.load(plain_scales + source * (K // 16) + block, real & (block < K // 16), 0.0)
+    scale = tl.load(plain_scales + source * (K // 16) + block, valid & (block < K // 16), 0.0)
     biased = (scale.to(tl.float32) * _SCALE_BIAS).to(tl.int32, bitcast=True)
     tl.store(scales + target * 8 + tl.arange(0, 8)[None, :], (biased >> 20).to(tl.uint8))

@@ -13,9 +13,9 @@ FP8_DIVISOR = 8
 
 
 class PackedWeights(ABC):
-    """A stack of [N, K] matrices with one global scale each, in `global_scale` [experts] FP32.
+    """The experts' [N, K] matrices in NVFP4, with a `global_scale` [experts] FP32.
 
-    Every update is in place, so captured CUDA graphs follow it.
+    Every update is in place, so captured CUDA graphs see the new weights.
     """
 
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
@@ -24,32 +24,32 @@ class PackedWeights(ABC):
         self.global_scale = torch.ones(shape[0], device=device)
 
     def quantize_from(self, weights: Tensor) -> None:
-        """Quantise `weights` [experts, N, K] BF16."""
+        """Quantise `weights` [experts, N, K] BF16 and store the result."""
         low, high = weights.flatten(1).aminmax(dim=1)
         global_scale = global_scale_for(torch.maximum(-low, high)).repeat_interleave(self.shape[1])
         self.store(quantize(weights.flatten(0, 1), global_scale, keep_unpacked=False))
 
     def store(self, rows: Quantized) -> None:
-        """Take over `rows` [experts * N, K], in which a matrix's rows share their global scale."""
+        """Copy in `rows` [experts * N, K]. The rows of one expert must share a global scale."""
         self.global_scale.copy_(rows.global_scale[:: self.shape[1]])
         self._store_blocks(rows.codes, rows.scales)
 
     def load(self) -> Quantized:
-        """What `store` was given."""
+        """Return the weights as row-major NVFP4, [experts * N, K]: the inverse of `store`."""
         return Quantized(*self._load_blocks(), self.global_scale.repeat_interleave(self.shape[1]))
 
     def transposed_fp8(self) -> Tensor:
-        """The unpacked values over FP8_DIVISOR, rounded: [experts, K, N] float8_e4m3fn."""
+        """Return the unpacked values divided by FP8_DIVISOR, as [experts, K, N] float8_e4m3fn."""
         values = self.unpack().mT / FP8_DIVISOR
         return values.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
 
     @abstractmethod
     def tensors(self) -> tuple[Tensor, ...]:
-        """All that is stored. Each tensor holds one expert after the other."""
+        """Return every stored tensor. In each, the experts lie one after another."""
 
     @abstractmethod
     def unpack(self) -> Tensor:
-        """Code times block scale, [experts, N, K] BF16."""
+        """Return code times block scale, [experts, N, K] BF16."""
 
     @abstractmethod
     def _store_blocks(self, codes: Tensor, scales: Tensor) -> None: ...
@@ -59,7 +59,7 @@ class PackedWeights(ABC):
 
 
 class RowMajorWeights(PackedWeights):
-    """The format's own layout, which FP4 tensor cores read."""
+    """The standard row-major NVFP4 layout, which FP4 tensor cores read."""
 
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         super().__init__(shape, device)
@@ -82,7 +82,7 @@ class RowMajorWeights(PackedWeights):
 
 
 class CachedWeights(RowMajorWeights):
-    """The reference path's layout. Unpacking is slow there, so it is done once per update."""
+    """The reference path's layout, which caches the slow `unpack` until the next update."""
 
     _unpacked: Tensor | None = None
 

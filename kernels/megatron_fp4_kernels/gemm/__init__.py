@@ -1,1 +1,1 @@
-"""Dense GEMMs and the experts' grouped ones. Each sums over K in ascending order."""
+"""Dense and grouped GEMMs. Each forward output is one FP32 sum over K ascending, never split."""

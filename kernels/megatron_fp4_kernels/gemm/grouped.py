@@ -1,4 +1,8 @@
-"""The experts' GEMM and its two gradients, for BF16 or NVFP4 operands on either side."""
+"""The experts' grouped GEMM and its two gradients, for BF16 or NVFP4 operands.
+
+This module chooses the kernel. All kernels for BF16 tensor cores give the same bits, so the choice
+may depend on the number of rows.
+"""
 
 import torch
 from torch import Tensor
@@ -20,14 +24,14 @@ from .tiled import add_weight_gradient, tiled_gemm
 
 Rows = Tensor | Quantized
 Weights = Tensor | PackedWeights
-# By the height of a tile. At the others, the portable kernels are faster.
+# Hopper's own kernels, by the rows in a tile. At other heights the portable kernels are faster.
 _HOPPER_GEMMS = {16: few_rows_gemm, 64: hopper_gemm, TILED_ROWS: hopper_gemm}
 
 
 def empty_weights(
     shape: tuple[int, int, int], device: torch.device, fp4_activations: bool
 ) -> PackedWeights:
-    """Room for [experts, N, K] NVFP4 weights, laid out for the GEMM that will read them."""
+    """Allocate [experts, N, K] NVFP4 weights, in the layout of the GEMM that will read them."""
     path = kernel_path(device)
     if path is KernelPath.REFERENCE:
         return CachedWeights(shape, device)
@@ -39,11 +43,14 @@ def empty_weights(
 def grouped_gemm(
     x: Rows, weights: Weights, grouping: Grouping, *, gather: bool = False, scatter: bool = False
 ) -> Tensor:
-    """Each row times its expert's [N, K] matrix, transposed: [rows, N] BF16.
+    """Multiply each row by its expert's transposed matrix, and return [rows, N] BF16.
 
-    `x` is [rows, K], or with `gather` [tokens, K]. An output is the FP32 sum over K ascending of
-    products of unpacked values, times the product of the global scales, rounded once. Spare rows
-    are neither read nor written. With `scatter`, rows go to the grouping's targets if it has any.
+    x: [rows, K] in BF16 or NVFP4, sorted by expert. With `gather` it is [tokens, K], unsorted.
+    weights: [experts, N, K] in BF16 or NVFP4.
+    scatter: write each result to its row of `grouping.targets`, if the grouping has targets.
+
+    Each output is the FP32 sum over K ascending of the products of unpacked values, multiplied by
+    the product of the global scales, and rounded once. Padding rows are neither read nor written.
     """
     index = grouping.tokens if gather else None
     targets = grouping.targets if scatter else None
@@ -51,18 +58,18 @@ def grouped_gemm(
     if grouping.rows == 0:
         return out
     tiles = tuning(out.device)
-    on_hopper = _HOPPER_GEMMS.get(grouping.tile_rows)
+    hopper_kernel = _HOPPER_GEMMS.get(grouping.tile_rows)
     if uses_reference(out):
         _reference(*_operand(x), *_operand(weights), grouping, index, out)
     elif isinstance(weights, RowMajorWeights) and isinstance(x, Quantized):
         assert grouping.tiles is not None
         native_gemm(x, weights, out, tiles.native_fp4[grouping.tile_rows], grouping.tiles, index)
-    elif on_hopper and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
+    elif hopper_kernel and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
         values, row_scales = _operand(x)
-        on_hopper(values, weights, out, grouping, index, row_scales, targets)
+        hopper_kernel(values, weights, out, grouping, index, row_scales, targets)
         return out
     elif grouping.tile_rows == TILED_ROWS:
-        # With many rows to an expert, unpacking its weights once beats doing so for each tile.
+        # With many rows an expert, unpacking the weights once is faster than once for each tile.
         (values, row_scales), (matrices, expert_scales) = _operand(x), _operand(weights)
         tiled_gemm(values, matrices, out, grouping.tiles, index, row_scales, expert_scales)
     else:
@@ -73,16 +80,17 @@ def grouped_gemm(
         values, row_scales = _operand(x)
         streamed_gemm(values, weights, out, tile, grouping.tiles, index, row_scales, targets)
         return out
-    # These store whole tiles.
+    # The kernels that get here cannot scatter in their epilogue.
     return out if targets is None else scatter_rows(out, grouping)
 
 
 def input_gradient(
     grad: Tensor | Fp8Rows, weights: Weights, grouping: Grouping, *, gather: bool = False
 ) -> Tensor:
-    """Each row of `grad` [rows or tokens, N] times its expert's matrix: [rows, K] BF16.
+    """Multiply each row of `grad` by its expert's [N, K] matrix, and return [rows, K] BF16.
 
-    Rows in FP8 need packed weights, which are then rounded to FP8 too.
+    grad: [rows, N] in BF16 or FP8, or [tokens, N] with `gather`. An FP8 `grad` needs NVFP4 weights,
+        which are then rounded to FP8 too.
     """
     index = grouping.tokens if gather else None
     out = grouping.offsets.new_empty(grouping.rows, weights.shape[2], dtype=torch.bfloat16)
@@ -91,7 +99,7 @@ def input_gradient(
     if isinstance(grad, Fp8Rows):
         assert isinstance(weights, PackedWeights)
         values, row_scales = grad
-        # FP8 tensor cores read only operands that are contiguous along the sum.
+        # FP8 tensor cores read only operands that are contiguous along the reduction.
         matrices, expert_scales = weights.transposed_fp8(), weights.global_scale * FP8_DIVISOR
         if uses_reference(out):
             _reference(values.float(), row_scales, matrices, expert_scales, grouping, index, out)
@@ -109,9 +117,10 @@ def input_gradient(
 def weight_gradient(
     acc: Tensor, grad: Tensor, x: Tensor, grouping: Grouping, *, gather_x: bool
 ) -> None:
-    """Add each expert's `grad.T @ x` to `acc` [experts, N, K] FP32. Spare rows are not read.
+    """Add each expert's `grad.T @ x` to `acc` [experts, N, K] FP32. Padding rows are not read.
 
-    One operand has a row for each token: `x` if `gather_x`, and else `grad`.
+    With `gather_x`, `grad` is [rows, N] and `x` is [tokens, K]. Without it, `grad` is [tokens, N]
+    and `x` is [rows, K]. Both are BF16.
     """
     if grouping.rows == 0:
         return
@@ -119,12 +128,12 @@ def weight_gradient(
         add_weight_gradient(acc, grad, x, grouping.offsets, grouping.tokens, gather_x=gather_x)
         return
     grad_index, x_index = (None, grouping.tokens) if gather_x else (grouping.tokens, None)
-    for expert, rows in grouping.spans():
+    for expert, rows in grouping.expert_rows():
         add_float64_gradient(acc[expert], _take(grad, grad_index, rows), _take(x, x_index, rows))
 
 
 def _operand(operand: Rows | Weights) -> tuple[Tensor, Tensor | None]:
-    """The BF16 values that tensor cores multiply, and their global scales."""
+    """Return the BF16 values that tensor cores multiply, and their global scales, if any."""
     if isinstance(operand, Quantized):
         return unpack(operand), operand.global_scale
     if isinstance(operand, PackedWeights):
@@ -145,7 +154,7 @@ def _reference(
     index: Tensor | None,
     out: Tensor,
 ) -> None:
-    for expert, rows in grouping.spans():
+    for expert, rows in grouping.expert_rows():
         for columns, acc in float64_products(_take(x, index, rows), matrices[expert]):
             if row_scales is not None:
                 acc *= _take(row_scales, index, rows)[:, None]

@@ -1,4 +1,4 @@
-"""A dense GEMM whose rows do not depend on each other or on how many there are."""
+"""A batch-invariant linear layer: a row's output does not depend on the other rows."""
 
 from typing import Any
 
@@ -6,34 +6,40 @@ import torch
 from torch import Tensor
 
 from ..runtime.gradients import accumulate
-from ..runtime.kernel_path import uses_reference
-from ..runtime.tiles import tuning
+from ..runtime.kernel_path import is_hopper, uses_reference
+from ..runtime.tiles import hopper_dense_tile, tuning
+from .hopper_dense import hopper_dense_gemm
 from .reference import add_float64_gradient, float64_linear
 from .streamed import streamed_gemm
 from .tiled import tiled_gemm
 
 
 def linear(x: Tensor, weight: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """`x` [rows, K] BF16 times `weight` [N, K] BF16, transposed: [rows, N] in `dtype`.
+    """Return `x @ weight.T` as [rows, N] in `dtype`, for `x` [rows, K] and `weight` [N, K] BF16.
 
-    Each output is one FP32 sum over K ascending, rounded once. cuBLAS would split K for few rows.
+    Each output is one FP32 sum over K ascending, rounded once. cuBLAS would use split-K for few
+    rows, and so change a row's bits with the batch size.
     """
     return _Linear.apply(x, weight, dtype)
 
 
 def linear_forward(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compute `linear` without autograd."""
     out = x.new_empty(len(x), len(weight), dtype=dtype)
     if uses_reference(x):
         return float64_linear(x, weight, out)
-    tile = tuning(x.device).dense_tile(*out.shape)
-    if tile is None:
-        tiled_gemm(x.contiguous(), weight[None], out)
+    x = x.contiguous()
+    if is_hopper(x.device) and (tile := hopper_dense_tile(*out.shape)):
+        hopper_dense_gemm(x, weight, out, tile)
+    elif tile := tuning(x.device).dense_tile(*out.shape):
+        streamed_gemm(x, weight[None], out, tile)
     else:
-        streamed_gemm(x.contiguous(), weight[None], out, tile)
+        tiled_gemm(x, weight[None], out)
     return out
 
 
 def linear_input_gradient(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `grad` [rows, N] times `weight` [N, K], in `dtype`. The backward may use cuBLAS."""
     if uses_reference(grad):
         out = weight.new_empty(len(grad), weight.shape[1], dtype=dtype)
         return float64_linear(grad, weight.T, out)
@@ -41,6 +47,7 @@ def linear_input_gradient(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> T
 
 
 def add_linear_weight_gradient(acc: Tensor, grad: Tensor, x: Tensor) -> None:
+    """Add `grad.T @ x` to `acc` [N, K] FP32, for `grad` [rows, N] and `x` [rows, K]."""
     if acc.is_cuda and not uses_reference(acc):
         torch.addmm(acc, grad.to(x.dtype).T, x, out_dtype=torch.float32, out=acc)
     else:
@@ -58,7 +65,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (x,), weight = ctx.saved_tensors, ctx.weight
         if not uses_reference(grad):
-            grad = grad.to(weight.dtype)  # Once, for both products.
+            grad = grad.to(weight.dtype)  # Cast once for both GEMMs.
         return (
             linear_input_gradient(grad, weight, weight.dtype) if ctx.needs_input_grad[0] else None,
             accumulate(weight, lambda acc: add_linear_weight_gradient(acc, grad, x)),

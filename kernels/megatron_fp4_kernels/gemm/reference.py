@@ -1,7 +1,7 @@
-"""The references' products in float64, a block of the weights at a time.
+"""The reference GEMMs in float64, computed one block of the weights' rows at a time.
 
-A whole matrix in float64 would be written to fresh memory and read back for every call. A block
-stays in the cache. Blocks divide the outputs and never a sum, so they change no result.
+A whole matrix in float64 would be written to fresh memory and read back on every call, whereas a
+block stays in the CPU's cache. Blocks split N and never K, so they change no result.
 """
 
 from collections.abc import Iterator
@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from torch import Tensor
 
 _BLOCK_ELEMENTS = 1 << 18
-_LEAST_ROWS = 64
+_MIN_BLOCK_ROWS = 64
 
 
 def float64_products(x: Tensor, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of the columns of `x` [rows, K] times `matrix` [N, K] transposed, and their values."""
+    """Yield `x @ matrix.T` as (column slice, float64 block), for `x` [rows, K], `matrix` [N, K]."""
     x = x.double()
     for columns in _blocks(matrix):
         yield columns, x @ matrix[columns].double().T
 
 
 def float64_linear(x: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
-    """Round that product once, into `out` [rows, N]."""
+    """Write `x @ matrix.T` to `out` [rows, N], rounded once, and return `out`."""
     for columns, product in float64_products(x, matrix):
         out[:, columns] = product
     return out
@@ -34,6 +34,6 @@ def add_float64_gradient(acc: Tensor, grad: Tensor, x: Tensor) -> None:
 
 
 def _blocks(matrix: Tensor) -> list[slice]:
-    height = max(_BLOCK_ELEMENTS // matrix.shape[1], _LEAST_ROWS)
-    height -= height % _LEAST_ROWS
+    height = max(_BLOCK_ELEMENTS // matrix.shape[1], _MIN_BLOCK_ROWS)
+    height -= height % _MIN_BLOCK_ROWS
     return [slice(first, first + height) for first in range(0, len(matrix), height)]

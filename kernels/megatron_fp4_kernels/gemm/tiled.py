@@ -1,6 +1,6 @@
-"""GEMMs for many rows, with both operands tiled through shared memory.
+"""The portable GEMMs for many rows, with both operands tiled through shared memory.
 
-The forward sums over K ascending in FP32, so it has the bits of the streamed GEMM.
+The forward has the streamed GEMM's reduction order, and so gives the same bits.
 """
 
 import torch
@@ -29,10 +29,13 @@ def tiled_gemm(
     *,
     transpose: bool = True,
 ) -> None:
-    """Write `x[gather] @ weights[expert].T` to `out` [rows, N]; `weights` is [experts, N, K].
+    """Write `x[gather] @ weights[expert].T` to `out` [rows, N].
 
-    Without `transpose`, `weights` is [experts, K, N]. Without `tiles` all rows go through the
-    first matrix. `row_scales` is indexed as `x` is. Both operands are BF16, or both FP8.
+    x: [rows or tokens, K], BF16 or FP8.
+    weights: [experts, N, K] in the dtype of `x`, or [experts, K, N] without `transpose`.
+    tiles: [tiles, 4] int32, from `Grouping.tiles`. Without it, all rows use the first matrix.
+    gather: [rows] int32, each output's row of `x`.
+    row_scales, expert_scales: [len(x)] and [experts] FP32, which multiply the finished sums.
     """
     tile = tuning(x.device).tiled
     depth = tile.depth * 2 // x.itemsize
@@ -50,11 +53,14 @@ def add_weight_gradient(
 ) -> None:
     """Add each expert's `grad.T @ x` to `acc` [experts, N, K] FP32.
 
-    `gather` indexes the rows of `x` if `gather_x`, and else those of `grad`.
+    grad, x: [..., N] and [..., K] BF16.
+    offsets: [experts + 1] int32, each expert's first row.
+    gather: [rows] int32, which indexes the rows of `x` if `gather_x`, and otherwise those of
+        `grad`.
     """
     assert acc.dtype == torch.float32
     tile = tuning(x.device).weight_gradient
-    # Gathering is slower than the copy engine, so the gathered operand takes the narrow side.
+    # Gathering is slower than TMA, so the gathered operand takes the tile's narrow side.
     left, right = (x, grad) if gather_x else (grad, x)
     grid = (cdiv(right.shape[1], tile.columns), cdiv(left.shape[1], tile.rows))
     half = (tile.columns // 2, tile.rows) if gather_x else (tile.rows, tile.columns // 2)
@@ -67,7 +73,7 @@ def add_weight_gradient(
 
 @triton.jit
 def _halves(acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's left and right half. Storing them in turn needs half the shared memory."""
+    """Split a tile into its left and right half, whose stores need half the shared memory."""
     return tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, acc.shape[1] // 2)), 0, 2, 1))
 
 
@@ -79,17 +85,23 @@ def _tiled_gemm(
     rows: tl.int32, N: tl.constexpr, K: tl.constexpr, TRANSPOSE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    STRIPS: tl.constexpr = (N + BN - 1) // BN
+    """A persistent GEMM. Reduction order: one FP32 sum over K ascending."""
+    N_TILES: tl.constexpr = (N + BN - 1) // BN
     row_tiles = tl.cdiv(rows, BM) if tiles is None else tl.load(tiles + 3)
-    for job in tl.range(tl.program_id(0), row_tiles * STRIPS, tl.num_programs(0), flatten=True):
-        # Bands of 8 row tiles, so that the programs in flight share operands in L2.
-        tile, strip = tl.swizzle2d(job // STRIPS, job % STRIPS, row_tiles, STRIPS, 8)
+    for work_index in tl.range(
+        tl.program_id(0), row_tiles * N_TILES, tl.num_programs(0), flatten=True
+    ):
+        # Tiles are visited in groups of 8 along M, so that concurrent programs share operands in
+        # L2.
+        tile, n_tile = tl.swizzle2d(
+            work_index // N_TILES, work_index % N_TILES, row_tiles, N_TILES, 8
+        )
         if tiles is None:
             expert, first, height = 0, tile * BM, tl.minimum(rows - tile * BM, BM)
         else:
             expert, first, height = load_tile(tiles, tile)
-        m, real = first + tl.arange(0, BM), tl.arange(0, BM) < height
-        source = m if gather is None else tl.load(gather + m, real, 0)
+        m, valid = first + tl.arange(0, BM), tl.arange(0, BM) < height
+        source = m if gather is None else tl.load(gather + m, valid, 0)
 
         acc = tl.zeros((BM, BN), tl.float32)
         for start in range(0, K, BK):
@@ -99,18 +111,18 @@ def _tiled_gemm(
                 k = start + tl.arange(0, BK)[None, :]
                 left = tl.load(x + source.to(tl.int64)[:, None] * K + k, k < K, 0.0)
             if TRANSPOSE:
-                right = weights.load([expert, strip * BN, start]).reshape(BN, BK).T
+                right = weights.load([expert, n_tile * BN, start]).reshape(BN, BK).T
             else:
-                right = weights.load([expert, start, strip * BN]).reshape(BK, BN)
+                right = weights.load([expert, start, n_tile * BN]).reshape(BK, BN)
             acc = tl.dot(left, right, acc)
 
         if row_scales is not None or expert_scales is not None:
-            m, real = first + tl.arange(0, BM), tl.arange(0, BM) < height
-            source = m if gather is None else tl.load(gather + m, real, 0)
-            acc *= load_scales(row_scales, source, real, expert_scales, expert)[:, None]
+            m, valid = first + tl.arange(0, BM), tl.arange(0, BM) < height
+            source = m if gather is None else tl.load(gather + m, valid, 0)
+            acc *= load_scales(row_scales, source, valid, expert_scales, expert)[:, None]
         low, high = _halves(acc)
-        store_ragged(out, first, height, [0, strip * BN], low.to(out.dtype))
-        store_ragged(out, first, height, [0, strip * BN + BN // 2], high.to(out.dtype))
+        store_ragged(out, first, height, [0, n_tile * BN], low.to(out.dtype))
+        store_ragged(out, first, height, [0, n_tile * BN + BN // 2], high.to(out.dtype))
 
 
 @quick_launch
@@ -120,6 +132,7 @@ def _weight_gradient(
     WIDTH: tl.constexpr, TRANSPOSE: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Add one tile of an expert's gradient. Reduction order: its rows ascending, in FP32."""
     k, n, expert = tl.program_id(0) * BK, tl.program_id(1) * BN, tl.program_id(2)
     first = tl.load(offsets + expert)
     count = tl.load(offsets + expert + 1) - first
@@ -131,7 +144,7 @@ def _weight_gradient(
         source = tl.load(gather + first + m, m < count, 0).to(tl.int64)[:, None]
         rows = tl.load(left + source * WIDTH + column, (m < count)[:, None] & (column < WIDTH), 0.0)
         acc = tl.dot(rows.T, load_ragged(right, first, count, [start, k]), acc)
-    # One program owns each element, so the atomic add is only a store that adds.
+    # One program owns each element, so the atomic adds do not race and the result repeats.
     low, high = _halves(acc)
     if TRANSPOSE:
         out.atomic_add([expert, k, n], low.T[None, :, :])

@@ -1,1 +1,1 @@
-"""What surrounds the experts: routing, sorting by expert, SwiGLU and the weighted sum."""
+"""The MoE layer around the experts' GEMMs: routing, permutation, dispatch, SwiGLU and combine."""

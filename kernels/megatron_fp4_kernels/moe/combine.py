@@ -1,4 +1,6 @@
-"""Add up each token's expert rows, and the transpose of that."""
+"""Combine, which sums each token's expert outputs, and its transpose, which copies a token."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,12 +15,22 @@ from ..runtime.sizes import cdiv, next_power_of_2
 _COLUMNS = 1024
 
 
-def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Sum `weights * rows[positions]` in FP32, in top-k order, and round once: [tokens, H] BF16.
+class Uncombined(NamedTuple):
+    """The arguments of `combine`, for a kernel that fuses it."""
 
-    rows: [rows, H] BF16, or FP32 for a result in FP32.
-    positions: [tokens, top_k] int32, where -1 adds nothing.
+    rows: Tensor
+    positions: Tensor
+    weights: Tensor
+
+
+def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Return each token's sum of `weights * rows[positions]`, [tokens, H] in the dtype of `rows`.
+
+    rows: [rows, H] BF16 or FP32.
+    positions: [tokens, top_k] int32. A position of -1 adds nothing.
     weights: [tokens, top_k] FP32, or None for ones.
+
+    Reduction order: the top-k choices in order, in FP32, rounded once.
     """
     if uses_reference(rows):
         return combine_reference(rows, positions, weights)
@@ -32,7 +44,10 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> T
 
 
 def copy_to_rows(x: Tensor, positions: Tensor, rows: int) -> Tensor:
-    """Each token of `x` [tokens, H] at its `positions`, which must cover `rows`: [rows, H]."""
+    """Copy each token of `x` [tokens, H] to its `positions`, and return [rows, H].
+
+    positions: [tokens, top_k] int32, or -1 for no copy. They must cover every row of the result.
+    """
     (tokens, top_k), width = positions.shape, x.shape[1]
     out = x.new_empty(rows, width)
     if uses_reference(x):
@@ -62,13 +77,35 @@ def _combine(
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    acc = tl.zeros((COLUMNS,), tl.float32)
+    total = combine_columns(rows, load_choices(positions, weights, token, TOP_K), column, H)
+    tl.store(out + token * H + column, total, column < H)
+
+
+@triton.jit
+def load_choices(
+    positions: tl.tensor, weights: tl.tensor, token: tl.tensor, TOP_K: tl.constexpr
+) -> tl.tuple:
+    """Load the position and the weight of each of a token's choices."""
+    choices = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
     for choice in tl.static_range(TOP_K):
-        position = tl.load(positions + token * TOP_K + choice).to(tl.int64)
+        slot = token * TOP_K + choice
+        choices += (
+            (tl.load(positions + slot), 1.0 if weights is None else tl.load(weights + slot)),
+        )
+    return choices
+
+
+@triton.jit
+def combine_columns(
+    rows: tl.tensor, choices: tl.tuple, column: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    """Return these columns of one token's weighted sum, in FP32. Those from H on are zero."""
+    acc = tl.zeros(column.shape, tl.float32)
+    for choice in tl.static_range(len(choices)):
+        position = choices[choice][0].to(tl.int64)
         term = tl.load(rows + position * H + column, (column < H) & (position >= 0), 0.0)
-        weight = 1.0 if weights is None else tl.load(weights + token * TOP_K + choice)
-        acc = tl.fma(term.to(tl.float32), weight, acc)
-    tl.store(out + token * H + column, acc, column < H)
+        acc = tl.fma(term.to(tl.float32), choices[choice][1], acc)
+    return acc
 
 
 @quick_launch

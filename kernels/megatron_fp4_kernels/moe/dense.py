@@ -1,4 +1,4 @@
-"""A dense MLP as one expert that takes every token. Nothing is routed, so nothing is launched."""
+"""A dense MLP as a single expert that gets every token. Its routing is constant, and cached."""
 
 import functools
 from typing import Any
@@ -13,15 +13,15 @@ from .swiglu import swiglu, swiglu_backward
 
 
 def dense_routes(tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Weights of 1 in FP32 and expert ids of 0 in int32, both [tokens, 1]."""
+    """Return routing weights of 1 (FP32) and expert ids of 0 (int32), both [tokens, 1]."""
     _, weights, ids = _constants(next_power_of_2(tokens), device)
     return weights[:tokens], ids[:tokens]
 
 
 @functools.cache  # CUDA graphs hold these addresses, so no entry may be dropped.
-@torch.inference_mode(False)  # A rollout may ask first, and training saves them for backward.
+@torch.inference_mode(False)  # A rollout may fill the cache, and autograd saves these later.
 def dense_grouping(tokens: int, device: torch.device) -> Grouping:
-    """What `group_by_expert` gives for `dense_routes`."""
+    """Return what `group_by_expert` would give for `dense_routes`, without sorting."""
     index = _constants(next_power_of_2(tokens), device)[0][:tokens]
     tile_rows = rows_per_tile(tokens, 1)
     first = index[::tile_rows]
@@ -40,7 +40,7 @@ def _constants(length: int, device: torch.device) -> tuple[Tensor, Tensor, Tenso
 
 
 def dense_swiglu(gate_up: Tensor) -> Tensor:
-    """`swiglu` with a backward, for an MLP that is made of plain linear layers."""
+    """Differentiable `swiglu` of `gate_up` [rows, 2 * I] BF16, for an MLP of plain linears."""
     return _DenseSwiGLU.apply(gate_up)
 
 

@@ -1,6 +1,7 @@
-"""Sort routed tokens by expert, on the device and with fixed shapes."""
+"""Sort the routed tokens by expert (Megatron's permute), with fixed shapes and no host sync."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import triton
@@ -13,20 +14,24 @@ from ..runtime.pdl import await_inputs
 from ..runtime.sizes import cdiv, next_power_of_2
 from ..runtime.tiles import rows_per_tile
 
-# Slots that one program sorts. A decode step's few are quicker in a short segment.
+# One program sorts a segment of this many slots. The short one is faster for a decode step.
 _SEGMENT, _SHORT_SEGMENT = 2048, 512
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """Each (token, choice) slot that has an expert is a row; rows are sorted by expert, stably.
+    """The result of sorting by expert.
 
-    offsets: [experts + 1] int32, each expert's first row. Rows past the last entry are spare.
+    A "slot" is one (token, top-k choice) pair. Each slot that has a local expert becomes a "row" of
+    the grouped GEMM, and rows are stably sorted by expert.
+
+    offsets: [experts + 1] int32, each expert's first row. Rows from the last offset on are padding.
     positions: [tokens, top_k] int32, each slot's row, or -1.
-    slots, tokens: [rows] int32, each row's flat slot and its token; 0 in spare rows.
-    tiles: [most tiles, 4] int32, the (expert, first row, rows, tiles in use) of each GEMM tile,
-        of up to `tile_rows` rows. Unused tiles have no rows. The references need none.
-    targets: [rows] int32, where each row's result belongs if it is to be sent to another rank.
+    slots, tokens: [rows] int32, each row's flat slot index and its token. Both are 0 in padding.
+    tiles: [max tiles, 4] int32, each GEMM tile's expert, first row and row count, and the number of
+        tiles in use. Unused tiles have no rows. None on the reference path.
+    tile_rows: the most rows in a tile.
+    targets: [rows] int32, each row's index in the buffer that is sent back to the tokens' ranks.
     """
 
     offsets: Tensor
@@ -41,10 +46,32 @@ class Grouping:
     def rows(self) -> int:
         return len(self.slots)
 
-    def spans(self) -> list[tuple[int, slice]]:
-        """The experts that have rows, and those rows. It waits for the device."""
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """Return the tensors that a sort must fill, in the order of the fields."""
+        return self.offsets, self.positions, self.slots, self.tokens, self.tiles
+
+    def expert_rows(self) -> list[tuple[int, slice]]:
+        """Return each non-empty expert and its slice of rows. This synchronises with the device."""
         edges = self.offsets.tolist()
         return [(e, slice(edges[e], end)) for e, end in enumerate(edges[1:]) if end > edges[e]]
+
+
+def empty_grouping(
+    tokens: int,
+    top_k: int,
+    experts: int,
+    device: torch.device,
+    rows: int | None = None,
+    expected_rows: int | None = None,
+) -> Grouping:
+    """Allocate the result of a sort. See `group_by_expert` for the last two arguments."""
+    rows = tokens * top_k if rows is None else rows
+    tile_rows = rows_per_tile(expected_rows or rows, experts)
+    max_tiles = max(min(rows, rows // tile_rows + experts), 1)
+    new = partial(torch.empty, dtype=torch.int32, device=device)
+    return Grouping(
+        new(experts + 1), new(tokens, top_k), new(rows), new(rows), new(max_tiles, 4), tile_rows
+    )
 
 
 def group_by_expert(
@@ -54,10 +81,12 @@ def group_by_expert(
     expected_rows: int | None = None,
     targets: Tensor | None = None,
 ) -> Grouping:
-    """Group `expert_ids` [tokens, top_k] int32, where -1 means no expert here.
+    """Sort the slots by expert, with a counting sort.
 
-    `rows` bounds the slots that have an expert (default: all). `expected_rows`, how many usually
-    do, only picks the tile height. `targets` [tokens, top_k] int32 are sorted with the slots.
+    expert_ids: [tokens, top_k] int32, or -1 for a slot with no local expert.
+    rows: an upper bound on the slots that have an expert. The default is all of them.
+    expected_rows: how many usually have one. It only chooses the GEMM's tile height.
+    targets: [tokens, top_k] int32, which are sorted along with the slots.
     """
     rows = expert_ids.numel() if rows is None else rows
     if uses_reference(expert_ids):
@@ -65,13 +94,10 @@ def group_by_expert(
         return replace(
             grouping, targets=None if targets is None else targets.flatten()[grouping.slots]
         )
-    tile_rows = rows_per_tile(expected_rows or rows, experts)
-    most_tiles = max(min(rows, rows // tile_rows + experts), 1)
-    new = expert_ids.new_empty
-    grouping = Grouping(
-        new(experts + 1), new(expert_ids.shape), new(rows), new(rows), new(most_tiles, 4),
-        tile_rows, None if targets is None else new(rows),
-    )  # fmt: skip
+    (tokens, top_k), new = expert_ids.shape, expert_ids.new_empty
+    grouping = empty_grouping(tokens, top_k, experts, expert_ids.device, rows, expected_rows)
+    grouping = grouping if targets is None else replace(grouping, targets=new(rows))
+    assert grouping.tiles is not None
     slots = expert_ids.numel()
     segment = _SHORT_SEGMENT if slots <= _SHORT_SEGMENT else _SEGMENT
     segments, bins = max(cdiv(slots, segment), 1), next_power_of_2(max(experts, 32))
@@ -80,9 +106,8 @@ def group_by_expert(
         counts = new(segments, bins)
         _count_slots[(segments,)](expert_ids, counts, slots, bins, segment, launch_pdl=True)
     _place_slots[(experts, segments)](
-        expert_ids, counts, grouping.offsets, grouping.positions, grouping.slots, grouping.tokens,
-        grouping.tiles, targets, grouping.targets, slots, rows, most_tiles, tile_rows,
-        expert_ids.shape[1], bins, segment, num_warps=8, launch_pdl=True,
+        expert_ids, counts, *grouping.tensors(), targets, grouping.targets, slots, rows,
+        len(grouping.tiles), grouping.tile_rows, top_k, bins, segment, num_warps=8, launch_pdl=True,
     )  # fmt: skip
     return grouping
 
@@ -97,12 +122,12 @@ def group_by_expert_reference(expert_ids: Tensor, experts: int, rows: int) -> Gr
 
 
 def scatter_rows(rows: Tensor, grouping: Grouping) -> Tensor:
-    """`rows` [rows, H], each at its target. Where no row belongs, the result is undefined."""
+    """Move each of `rows` [rows, H] to its target. Rows that nothing targets are undefined."""
     assert grouping.targets is not None
     out = torch.empty_like(rows)
     if uses_reference(rows):
-        real = slice(int(grouping.offsets[-1]))
-        out[grouping.targets[real]] = rows[real]
+        valid = slice(int(grouping.offsets[-1]))
+        out[grouping.targets[valid]] = rows[valid]
     else:
         experts, width = len(grouping.offsets) - 1, rows.shape[1]
         _scatter_rows[(len(rows),)](
@@ -120,9 +145,9 @@ def _scatter_rows(
 ) -> None:  # fmt: skip
     await_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    inside = (row < tl.load(offsets + EXPERTS)) & (column < H)
+    in_bounds = (row < tl.load(offsets + EXPERTS)) & (column < H)
     target = tl.load(targets + row).to(tl.int64)
-    tl.store(out + target * H + column, tl.load(rows + row * H + column, inside), inside)
+    tl.store(out + target * H + column, tl.load(rows + row * H + column, in_bounds), in_bounds)
 
 
 @quick_launch
@@ -131,6 +156,7 @@ def _count_slots(
     expert_ids: tl.tensor, counts: tl.tensor, slots: tl.int32,
     BINS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Count each expert's slots in one segment."""
     await_inputs()
     slot = tl.program_id(0) * SEGMENT + tl.arange(0, SEGMENT)
     ids = tl.load(expert_ids + slot, slot < slots, -1)
@@ -139,21 +165,21 @@ def _count_slots(
 
 
 @quick_launch
-@triton.jit(do_not_specialize=["slots", "rows", "most_tiles", "tile_rows"])
+@triton.jit(do_not_specialize=["slots", "rows", "max_tiles", "tile_rows"])
 def _place_slots(
     expert_ids: tl.tensor, counts: tl.tensor, offsets: tl.tensor, positions: tl.tensor,
     row_slots: tl.tensor, row_tokens: tl.tensor, tiles: tl.tensor,
     targets: tl.tensor, row_targets: tl.tensor,
-    slots: tl.int32, rows: tl.int32, most_tiles: tl.int32, tile_rows: tl.int32,
+    slots: tl.int32, rows: tl.int32, max_tiles: tl.int32, tile_rows: tl.int32,
     TOP_K: tl.constexpr, BINS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program places one expert's slots from one segment."""
+    """Assign rows to one expert's slots in one segment. Segment 0 also writes offsets and tiles."""
     await_inputs()
     expert, segment = tl.program_id(0), tl.program_id(1)
     slot = segment * SEGMENT + tl.arange(0, SEGMENT)
     ids = tl.load(expert_ids + slot, slot < slots, -1)
     bins = tl.arange(0, BINS)
-    earlier = 0
+    count_before = 0
     if counts is None:
         totals = tl.histogram(ids, BINS, ids >= 0)
     else:
@@ -161,48 +187,97 @@ def _place_slots(
         sums, sums_before = tl.zeros((LANES, BINS), tl.int32), tl.zeros((LANES, BINS), tl.int32)
         for base in range(0, tl.num_programs(1), LANES):
             others = base + tl.arange(0, LANES)[:, None]
-            seen = tl.load(counts + others * BINS + bins[None, :], others < tl.num_programs(1), 0)
-            sums += seen
-            sums_before += tl.where(others < segment, seen, 0)
+            segment_counts = tl.load(
+                counts + others * BINS + bins[None, :], others < tl.num_programs(1), 0
+            )
+            sums += segment_counts
+            sums_before += tl.where(others < segment, segment_counts, 0)
         totals = tl.sum(sums, 0)
-        earlier = tl.sum(tl.where(bins[None, :] == expert, sums_before, 0))
+        count_before = tl.sum(tl.where(bins[None, :] == expert, sums_before, 0))
     first = tl.sum(tl.where(bins < expert, totals, 0))
 
-    mine = ids == expert
-    row = first + earlier + tl.cumsum(mine.to(tl.int32), 0) - 1
-    tl.store(positions + slot, row, mine)
-    tl.store(row_slots + row, slot, mine)
-    tl.store(row_tokens + row, slot // TOP_K, mine)
+    is_match = ids == expert
+    row = first + count_before + tl.cumsum(is_match.to(tl.int32), 0) - 1
+    tl.store(positions + slot, row, is_match)
+    tl.store(row_slots + row, slot, is_match)
+    tl.store(row_tokens + row, slot // TOP_K, is_match)
     if targets is not None:
-        tl.store(row_targets + row, tl.load(targets + slot, mine), mine)
+        tl.store(row_targets + row, tl.load(targets + slot, is_match), is_match)
     if expert == 0:
         tl.store(positions + slot, -1, (ids < 0) & (slot < slots))
-        spare = (slot >= tl.sum(totals)) & (slot < rows)
-        tl.store(row_slots + slot, 0, spare)
-        tl.store(row_tokens + slot, 0, spare)
+        is_padding = (slot >= tl.sum(totals)) & (slot < rows)
+        tl.store(row_slots + slot, 0, is_padding)
+        tl.store(row_tokens + slot, 0, is_padding)
 
     if segment == 0:
         count = tl.sum(tl.where(bins == expert, totals, 0))
         if expert == 0:
             tl.store(offsets, 0)
         tl.store(offsets + expert + 1, first + count)
-        heights = tl.cdiv(totals, tile_rows)
-        first_tile, in_use = tl.sum(tl.where(bins < expert, heights, 0)), tl.sum(heights)
+        tile_counts = tl.cdiv(totals, tile_rows)
+        first_tile, in_use = tl.sum(tl.where(bins < expert, tile_counts, 0)), tl.sum(tile_counts)
         # The last expert also writes the unused tiles, which come out with no rows.
         last = expert == tl.num_programs(0) - 1
-        own_tiles = tl.where(last, most_tiles - first_tile, tl.cdiv(count, tile_rows))
-        for base in range(0, own_tiles, 256):
+        tile_count = tl.where(last, max_tiles - first_tile, tl.cdiv(count, tile_rows))
+        for base in range(0, tile_count, 256):
             tile = base + tl.arange(0, 256)
-            entry, ours = tiles + (first_tile + tile) * 4, tile < own_tiles
+            entry, is_written = tiles + (first_tile + tile) * 4, tile < tile_count
             height = tl.minimum(tl.maximum(count - tile * tile_rows, 0), tile_rows)
-            tl.store(entry, expert, ours)
-            tl.store(entry + 1, first + tile * tile_rows, ours)
-            tl.store(entry + 2, height, ours)
-            tl.store(entry + 3, in_use, ours)
+            _store_tiles(entry, expert, first + tile * tile_rows, height, in_use, is_written)
+
+
+@triton.jit
+def sort_in_registers(
+    outputs: tl.tuple, ids: tl.tensor, tokens: tl.tensor, max_tiles: tl.tensor,
+    EXPERTS: tl.constexpr, BINS: tl.constexpr, TOP_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fill `Grouping.tensors()` from one program, by comparing every slot with every other.
+
+    ids: [padded tokens, padded top_k] int32, with -1 for no expert. There are so few tokens that
+        one tile holds all the rows of an expert.
+    """
+    offsets, positions, row_slots, row_tokens, tiles = outputs
+    index = tl.arange(0, ids.numel)
+    token, choice = index // ids.shape[1], index % ids.shape[1]
+    expert = tl.reshape(tl.where(ids < 0, BINS, ids), index.shape)
+    has_row, slot = expert < BINS, token * TOP_K + choice
+
+    is_same, is_lower = expert[None, :] == expert[:, None], expert[None, :] < expert[:, None]
+    first, height = _count(is_lower), _count(is_same)
+    place = _count(is_same & (index[None, :] < index[:, None]))
+    # Slots with no expert sort last, and so fill the padding rows.
+    row = first + place
+    tl.store(positions + slot, tl.where(has_row, row, -1), (token < tokens) & (choice < TOP_K))
+    tl.store(row_slots + row, tl.where(has_row, slot, 0), row < tokens * TOP_K)
+    tl.store(row_tokens + row, tl.where(has_row, token, 0), row < tokens * TOP_K)
+    bins = tl.arange(0, BINS)
+    tl.store(offsets, 0)
+    tl.store(offsets + 1 + bins, _count(expert[None, :] <= bins[:, None]), bins < EXPERTS)
+
+    starts_tile = has_row & (place == 0)
+    tile, in_use = _count(is_lower & starts_tile[None, :]), tl.sum(starts_tile.to(tl.int32), 0)
+    _store_tiles(tiles + tile * 4, expert, first, height, in_use, starts_tile)
+    _store_tiles(tiles + index * 4, 0, 0, 0, in_use, (index >= in_use) & (index < max_tiles))
+
+
+@triton.jit
+def _count(is_true: tl.tensor) -> tl.tensor:
+    return tl.sum(is_true.to(tl.int32), 1)
+
+
+@triton.jit
+def _store_tiles(
+    entry: tl.tensor, expert: tl.tensor, first: tl.tensor, height: tl.tensor, in_use: tl.tensor,
+    mask: tl.tensor,
+) -> None:  # fmt: skip
+    tl.store(entry, expert, mask)
+    tl.store(entry + 1, first, mask)
+    tl.store(entry + 2, height, mask)
+    tl.store(entry + 3, in_use, mask)
 
 
 @triton.jit
 def load_tile(tiles: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert, first row and row count."""
+    """Load a tile's expert, first row and row count from `Grouping.tiles`."""
     entry = tiles + index * 4
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)

@@ -1,4 +1,4 @@
-"""SwiGLU between the experts' GEMMs: FP32 inside, rounded once to BF16, then maybe quantised."""
+"""SwiGLU between the experts' GEMMs, computed in FP32, rounded to BF16 and optionally quantised."""
 
 from typing import NamedTuple
 
@@ -28,11 +28,11 @@ from .grouping import Grouping
 
 # A warp loads 16 bytes a thread.
 _WARP_COLUMNS = 256
-_MOST_PIECES, _FEW_ROWS = 4, 512
+_MAX_PIECES, _FEW_ROWS = 4, 512
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """`silu(gate) * up` for `gate_up` [rows, 2 * I] BF16, as [rows, I] BF16."""
+    """Return `silu(gate) * up` as [rows, I] BF16, for `gate_up` [rows, 2 * I] BF16."""
     if uses_reference(gate_up):
         return _reference(gate_up.double()).bfloat16()
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
@@ -41,7 +41,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def swiglu_quantized(gate_up: Tensor) -> Quantized:
-    """`quantize(swiglu(gate_up))` in one pass."""
+    """Return `quantize(swiglu(gate_up))` from one fused kernel. `gate_up` is [rows, 2 * I] BF16."""
     if uses_reference(gate_up):
         return quantize_reference(swiglu(gate_up))
     out = empty_quantized(len(gate_up), gate_up.shape[1] // 2, gate_up.device, keep_unpacked=True)
@@ -50,9 +50,13 @@ def swiglu_quantized(gate_up: Tensor) -> Quantized:
 
 
 def _launch_forward(gate_up: Tensor, *outputs: Tensor | None) -> None:
-    """Many rows go in pieces, which pad them less than a power of 2 would. Few take more warps."""
+    """Launch one program a row. The choice of shape changes no bit, since no sum is taken.
+
+    With many rows, a row is processed in pieces, which wastes less than padding it to a power of 2.
+    With few rows, it is one piece with more warps.
+    """
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-    pieces = _MOST_PIECES if rows > _FEW_ROWS else 1
+    pieces = _MAX_PIECES if rows > _FEW_ROWS else 1
     warps = min(next_power_of_2(cdiv(width, pieces * _WARP_COLUMNS)), 16)
     blocks = min(warps * _WARP_COLUMNS // BLOCK, padded_blocks(width))
     _swiglu_forward[(rows,)](
@@ -61,7 +65,14 @@ def _launch_forward(gate_up: Tensor, *outputs: Tensor | None) -> None:
 
 
 class SwigluGradients(NamedTuple):
-    """The gradients of `gate_up` and `weights`, and the weighted `hidden` [rows, I] BF16."""
+    """The results of `swiglu_backward`.
+
+    gate_up: [rows, 2 * I] BF16, the gradient of `gate_up`.
+    weights: [tokens, top_k] FP32, the gradient of the routing weights.
+    weighted_hidden: [rows, I] BF16, `hidden` times its routing weight, which the down projection's
+        weight gradient needs.
+    gate_up_fp8: the gradient of `gate_up` in FP8, if it was asked for.
+    """
 
     gate_up: Tensor
     weights: Tensor
@@ -78,37 +89,43 @@ def swiglu_backward(
     *,
     fp8: bool = False,
 ) -> SwigluGradients:
-    """The backward of `weights[slot] * hidden`, where `hidden` is `quantized` or the SwiGLU itself.
+    """Differentiate `weights[slot] * hidden`, where `hidden` is `swiglu(gate_up)`.
 
-    The routing weights [tokens, top_k] FP32 scale an expert's output, but commute with its last
-    GEMM. Taking their gradient here means that the outputs, which are wider, need not be saved.
-    With `fp8`, the gradient of `gate_up` is also given in FP8.
+    grad: [rows, I] BF16, the gradient of that product.
+    gate_up: [rows, 2 * I] BF16.
+    quantized: the NVFP4 `hidden`, if the forward used it. Its gradient is straight-through.
+    weights: [tokens, top_k] FP32, the routing weights.
+
+    The forward applies the routing weights to an expert's output, but they commute with the down
+    projection. Taking their gradient here means that the outputs, which are wider, need not be
+    saved.
     """
     weights_grad = torch.zeros_like(weights)
     if uses_reference(grad):
         row_weights = weights.flatten()[grouping.slots, None].double()
         with torch.enable_grad():
-            wide = gate_up.double().requires_grad_()
-            exact = _reference(wide)
-            (gate_up_grad,) = torch.autograd.grad(exact, wide, grad * row_weights)
+            gate_up64 = gate_up.double().requires_grad_()
+            hidden64 = _reference(gate_up64)
+            (gate_up_grad,) = torch.autograd.grad(hidden64, gate_up64, grad * row_weights)
         hidden = (
-            exact.detach().bfloat16() if quantized is None else dequantize(quantized)
+            hidden64.detach().bfloat16() if quantized is None else dequantize(quantized)
         ).double()
-        real = slice(int(grouping.offsets[-1]))
-        weights_grad.view(-1)[grouping.slots[real]] = (grad * hidden).sum(1).float()[real]
-        weighted, narrow = (hidden * row_weights).bfloat16(), to_fp8(gate_up_grad) if fp8 else None
-        return SwigluGradients(gate_up_grad.bfloat16(), weights_grad, weighted, narrow)
+        valid = slice(int(grouping.offsets[-1]))
+        weights_grad.view(-1)[grouping.slots[valid]] = (grad * hidden).sum(1).float()[valid]
+        weighted = (hidden * row_weights).bfloat16()
+        grad_fp8 = to_fp8(gate_up_grad) if fp8 else None
+        return SwigluGradients(gate_up_grad.bfloat16(), weights_grad, weighted, grad_fp8)
     gate_up_grad, weighted, width = torch.empty_like(gate_up), torch.empty_like(grad), grad.shape[1]
     packed = (
         (quantized.codes, quantized.scales, quantized.global_scale) if quantized else (None,) * 3
     )
-    narrow = empty_fp8(gate_up) if fp8 else None
+    grad_fp8 = empty_fp8(gate_up) if fp8 else None
     _swiglu_backward[(len(grad),)](
         grad, gate_up, *packed, weights, grouping.slots, grouping.offsets, gate_up_grad,
-        weights_grad, weighted, *(narrow or (None, None)), len(grouping.offsets) - 1, width,
+        weights_grad, weighted, *(grad_fp8 or (None, None)), len(grouping.offsets) - 1, width,
         padded_blocks(width), num_warps=2 * row_warps(width),
     )  # fmt: skip
-    return SwigluGradients(gate_up_grad, weights_grad, weighted, narrow)
+    return SwigluGradients(gate_up_grad, weights_grad, weighted, grad_fp8)
 
 
 def _reference(gate_up: Tensor) -> Tensor:
@@ -120,16 +137,16 @@ def _reference(gate_up: Tensor) -> Tensor:
 def _load_gate_up(
     gate_up: tl.tensor, row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    at = gate_up + row * (2 * WIDTH) + columns
-    gate = tl.load(at, columns < WIDTH, 0.0).to(tl.float32)
-    return gate, tl.load(at + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
+    offset = gate_up + row * (2 * WIDTH) + columns
+    gate = tl.load(offset, columns < WIDTH, 0.0).to(tl.float32)
+    return gate, tl.load(offset + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
 
 
 @quick_launch
 @triton.jit
 def _swiglu_forward(
     gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor, global_scales: tl.tensor,
-    out: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
+    out: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, FP4_CORES: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
@@ -142,7 +159,7 @@ def _swiglu_forward(
             tl.store(out + row * WIDTH + columns, hidden, columns < WIDTH)
         pieces += (hidden.to(tl.float32),)
     if codes is not None:
-        store_quantized(pieces, row, None, codes, scales, global_scales, out, WIDTH, NATIVE)
+        store_quantized(pieces, row, None, codes, scales, global_scales, out, WIDTH, FP4_CORES)
 
 
 @quick_launch
@@ -154,10 +171,11 @@ def _swiglu_backward(
     fp8_values: tl.tensor, fp8_scales: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Differentiate one row. Its routing weight's gradient is summed in a tree that WIDTH fixes."""
     row, columns = tl.program_id(0).to(tl.int64), block_columns(BLOCKS)
-    inside = columns < WIDTH
+    in_bounds = columns < WIDTH
     gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
-    incoming = tl.load(grad + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    dy = tl.load(grad + row * WIDTH + columns, in_bounds, 0.0).to(tl.float32)
     slot = tl.load(slots + row)
     weight = tl.load(weights + slot)
     sigmoid = tl.sigmoid(gate)
@@ -165,14 +183,14 @@ def _swiglu_backward(
         hidden = (gate * sigmoid * up).to(tl.bfloat16).to(tl.float32)
     else:
         hidden = load_unpacked(codes, scales, row, WIDTH, BLOCKS) * tl.load(global_scales + row)
-    tl.store(weighted + row * WIDTH + columns, hidden * weight, inside)
-    scaled, at = incoming * weight * sigmoid, row * (2 * WIDTH) + columns
+    tl.store(weighted + row * WIDTH + columns, hidden * weight, in_bounds)
+    scaled, offset = dy * weight * sigmoid, row * (2 * WIDTH) + columns
     gate_grad, up_grad = scaled * up * (1 + gate * (1 - sigmoid)), scaled * gate
-    tl.store(gate_up_grad + at, gate_grad, inside)
-    tl.store(gate_up_grad + at + WIDTH, up_grad, inside)
+    tl.store(gate_up_grad + offset, gate_grad, in_bounds)
+    tl.store(gate_up_grad + offset + WIDTH, up_grad, in_bounds)
     if fp8_values is not None:
         amax = tl.max(tl.maximum(tl.abs(gate_grad), tl.abs(up_grad)))
         factor = store_row_scale(fp8_scales + row, amax)
-        tl.store(fp8_values + at, (gate_grad * factor).to(tl.float8e4nv), inside)
-        tl.store(fp8_values + at + WIDTH, (up_grad * factor).to(tl.float8e4nv), inside)
-    tl.store(weights_grad + slot, tl.sum(incoming * hidden), row < tl.load(offsets + EXPERTS))
+        tl.store(fp8_values + offset, (gate_grad * factor).to(tl.float8e4nv), in_bounds)
+        tl.store(fp8_values + offset + WIDTH, (up_grad * factor).to(tl.float8e4nv), in_bounds)
+    tl.store(weights_grad + slot, tl.sum(dy * hidden), row < tl.load(offsets + EXPERTS))

@@ -1,1 +1,1 @@
-"""Operators that treat each token by itself: norms, RoPE, biases, gates and the residual."""
+"""Operators that act on each token alone: norms, RoPE, biases, gates and the residual add."""

@@ -1,4 +1,4 @@
-"""A projection's bias. The GEMMs have none, so it is added to their rounded output."""
+"""A projection's bias. The GEMMs have no bias epilogue, so it is added to their rounded output."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gradients import accumulate, widen
+from ..runtime.gradients import accumulate, float64_weight
 from ..runtime.kernel_path import uses_reference
 from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
@@ -17,9 +17,9 @@ _COLUMNS = 1024
 
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor:
-    """`x` [rows, N] plus `bias` [N], both BF16, rounded once."""
+    """Return `x` [rows, N] BF16 plus `bias` [N] BF16, added in FP32 and rounded once."""
     if uses_reference(x):
-        return (x.double() + widen(bias)).to(x.dtype)
+        return (x.double() + float64_weight(bias)).to(x.dtype)
     return _AddBias.apply(x.contiguous(), bias)
 
 
@@ -43,6 +43,8 @@ def _add_bias(
 ) -> None:
     await_inputs()
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    at, inside = tl.program_id(0).to(tl.int64) * N + column, column < N
-    total = tl.load(x + at, inside).to(tl.float32) + tl.load(bias + column, inside).to(tl.float32)
-    tl.store(out + at, total, inside)
+    offset, in_bounds = tl.program_id(0).to(tl.int64) * N + column, column < N
+    total = tl.load(x + offset, in_bounds).to(tl.float32) + tl.load(bias + column, in_bounds).to(
+        tl.float32
+    )
+    tl.store(out + offset, total, in_bounds)

@@ -1,4 +1,4 @@
-"""The gates on a mixer's heads, before its output projection. FP32 inside, rounded once."""
+"""The output gate on attention's or a delta-net's heads, computed in FP32 and rounded once."""
 
 from typing import Any
 
@@ -14,14 +14,17 @@ from ..runtime.launch import quick_launch
 from ..runtime.sizes import cdiv
 from .rms_norm import rms_norm_reference
 
-# A fixed tile, so that the order of a head's sum does not follow the heads that a rank holds.
+# The tile is fixed, so that a head's reduction order does not depend on how many heads a rank has.
 _HEADS_PER_TILE = 16
 
 
 def gate_heads(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """`x * sigmoid(gate)`, or with a `weight` [D], `rms_norm(x, weight) * silu(gate)`.
+    """Return `x * sigmoid(gate)`, or with a `weight`, `rms_norm(x, weight) * silu(gate)`.
 
-    `x` and `gate` are [..., D] BF16, where D is a power of 2.
+    x, gate: [..., D] BF16, where D is a power of 2.
+    weight: [D] BF16 or FP32.
+
+    Reduction order: a head's squares are summed in a tree that D fixes.
     """
     if not uses_reference(x):
         return _GateHeads.apply(x.contiguous(), gate.contiguous(), weight, eps)
@@ -63,13 +66,13 @@ def _gate_heads_forward(
 ) -> None:  # fmt: skip
     head = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
     d = tl.arange(0, D)[None, :]
-    real, at = head < heads, head * D + d
-    values = tl.load(x + at, real, 0.0).to(tl.float32)
-    logits = tl.load(gate + at, real, 0.0).to(tl.float32)
+    valid, offset = head < heads, head * D + d
+    values = tl.load(x + offset, valid, 0.0).to(tl.float32)
+    logits = tl.load(gate + offset, valid, 0.0).to(tl.float32)
     if weight is not None:
         values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + EPS)
         values *= tl.load(weight + d).to(tl.float32) * logits
-    tl.store(out + at, values * tl.sigmoid(logits), real)
+    tl.store(out + offset, values * tl.sigmoid(logits), valid)
 
 
 @quick_launch
@@ -79,27 +82,29 @@ def _gate_heads_backward(
     gate_grad: tl.tensor, partials: tl.tensor, heads: tl.int32,
     EPS: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program sums the gain's gradient over its tiles, ascending, into its `partials`."""
     d = tl.arange(0, D)[None, :]
     gain_grad = tl.zeros((TILE, D), tl.float32)
     if weight is not None:
-        # A whole tile of it, or Triton does half the loop's work again in the layout of one row.
+        # Load the gain as a whole tile. Otherwise Triton repeats half of the loop's work in the
+        # layout of a single row.
         gain = tl.load(tl.broadcast_to(weight + d, TILE, D)).to(tl.float32)
     for first in tl.range(tl.program_id(0) * TILE, heads, tl.num_programs(0) * TILE, num_stages=3):
         head = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
-        real, at = head < heads, head * D + d
-        values = tl.load(x + at, real, 0.0).to(tl.float32)
-        logits = tl.load(gate + at, real, 0.0).to(tl.float32)
+        valid, offset = head < heads, head * D + d
+        values = tl.load(x + offset, valid, 0.0).to(tl.float32)
+        logits = tl.load(gate + offset, valid, 0.0).to(tl.float32)
         sigmoid = tl.sigmoid(logits)
-        incoming = tl.load(grad + at, real, 0.0).to(tl.float32) * sigmoid
+        dy = tl.load(grad + offset, valid, 0.0).to(tl.float32) * sigmoid
         if weight is None:
-            tl.store(gate_grad + at, incoming * values * (1 - sigmoid), real)
+            tl.store(gate_grad + offset, dy * values * (1 - sigmoid), valid)
         else:
-            inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + EPS)
-            values *= inverse
-            tl.store(gate_grad + at, incoming * values * gain * (1 + logits * (1 - sigmoid)), real)
-            gain_grad += incoming * logits * values
-            incoming *= logits * gain
-            along = tl.sum(incoming * values, 1, keep_dims=True) / D
-            incoming = (incoming - values * along) * inverse
-        tl.store(x_grad + at, incoming, real)
+            rstd = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + EPS)
+            values *= rstd
+            tl.store(gate_grad + offset, dy * values * gain * (1 + logits * (1 - sigmoid)), valid)
+            gain_grad += dy * logits * values
+            dy *= logits * gain
+            projection = tl.sum(dy * values, 1, keep_dims=True) / D
+            dy = (dy - values * projection) * rstd
+        tl.store(x_grad + offset, dy, valid)
     tl.store(partials + tl.program_id(0) * D + d, tl.sum(gain_grad, 0, keep_dims=True))

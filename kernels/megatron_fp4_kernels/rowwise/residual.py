@@ -16,14 +16,14 @@ _TILE = 2048
 
 
 def add_residual(residual: Tensor, branch: Tensor, multiplier: float) -> Tensor:
-    """`residual + multiplier * branch` for BF16 tensors, rounded once."""
+    """Return `residual + multiplier * branch`, rounded once. Both are BF16, of one shape."""
     if uses_reference(residual):
         return (residual.double() + branch.double() * multiplier).to(residual.dtype)
     return _AddResidual.apply(residual.contiguous(), branch.contiguous(), multiplier)
 
 
 class _AddResidual(torch.autograd.Function):
-    """`torch.add` has the same bits, but would break the chain of overlapped launches."""
+    """`torch.add` gives the same bits, but would break the chain of PDL launches."""
 
     @staticmethod
     def forward(ctx: Any, residual: Tensor, branch: Tensor, multiplier: float) -> Tensor:
@@ -38,6 +38,11 @@ class _AddResidual(torch.autograd.Function):
         return grad, grad if ctx.multiplier == 1 else grad * ctx.multiplier, None
 
 
+@triton.jit
+def add_scaled(residual: tl.tensor, branch: tl.tensor, MULTIPLIER: tl.constexpr) -> tl.tensor:
+    return tl.fma(branch.to(tl.float32), MULTIPLIER, residual.to(tl.float32))
+
+
 @quick_launch
 @triton.jit
 def _add_residual(
@@ -45,6 +50,6 @@ def _add_residual(
     MULTIPLIER: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    old, new = tl.load(residual + at, at < count), tl.load(branch + at, at < count)
-    tl.store(out + at, tl.fma(new.to(tl.float32), MULTIPLIER, old.to(tl.float32)), at < count)
+    offset = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    x, y = tl.load(residual + offset, offset < count), tl.load(branch + offset, offset < count)
+    tl.store(out + offset, add_scaled(x, y, MULTIPLIER), offset < count)

@@ -1,4 +1,4 @@
-"""RMSNorm, FP32 inside and rounded once."""
+"""RMSNorm, computed in FP32 and rounded once."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gradients import accumulate_rows, widen
+from ..runtime.gradients import accumulate_rows, float64_weight
 from ..runtime.kernel_path import multiprocessors, uses_reference
 from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
+from ..runtime.reductions import pairwise_sum
 from ..runtime.sizes import next_power_of_2
 from ..runtime.tiles import row_warps
 
@@ -18,10 +19,13 @@ from ..runtime.tiles import row_warps
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Normalise the last axis of `x` [..., H] BF16, and also return `x` as the residual.
+    """Return the normalised `x`, and `x` itself for use as the residual.
 
-    Using that residual lets the backward add both gradients in one pass. One program sums a
-    row's squares, in a tree that H alone fixes. If it is `zero_centered`, the gain is `1 + weight`.
+    x: [..., H] BF16.
+    weight: [H] BF16, the gain. If it is `zero_centered`, the gain is `1 + weight`.
+
+    Using the returned residual lets the backward add both gradients of `x` in one pass. Reduction
+    order: a row's squares are summed pairwise.
     """
     if uses_reference(x):
         return rms_norm_reference(x.double(), weight, eps, zero_centered).to(x.dtype), x
@@ -31,7 +35,7 @@ def rms_norm(
 def rms_norm_reference(
     x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False
 ) -> Tensor:
-    gain = widen(weight) + 1 if zero_centered else widen(weight)
+    gain = float64_weight(weight) + 1 if zero_centered else float64_weight(weight)
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
 
 
@@ -50,6 +54,7 @@ class _RMSNorm(torch.autograd.Function):
             next_power_of_2(width),
             zero_centered,
             num_warps=row_warps(width),
+            enable_fp_fusion=False,
             launch_pdl=True,
         )
         ctx.weight, ctx.eps, ctx.zero_centered = weight, eps, zero_centered
@@ -83,6 +88,14 @@ def as_gain(weight: tl.tensor, ZERO_CENTERED: tl.constexpr) -> tl.tensor:
     return gain
 
 
+@triton.jit
+def normalize(row: tl.tensor, gain: tl.tensor, EPS: tl.constexpr, H: tl.constexpr) -> tl.tensor:
+    """Return the RMSNorm of a BF16 `row` in FP32. Its columns from H on must be zero."""
+    values = row.to(tl.float32)
+    squares = tl.reshape(pairwise_sum(tl.reshape(values * values, (1, row.shape[0]))), row.shape)
+    return values * tl.rsqrt(squares / H + EPS) * gain
+
+
 @quick_launch
 @triton.jit
 def _rms_norm_forward(
@@ -91,10 +104,10 @@ def _rms_norm_forward(
 ) -> None:  # fmt: skip
     await_inputs()
     column = tl.arange(0, PADDED)
-    at = tl.program_id(0).to(tl.int64) * H + column
-    values = tl.load(x + at, column < H, 0.0).to(tl.float32)
+    offset = tl.program_id(0).to(tl.int64) * H + column
+    values = tl.load(x + offset, column < H, 0.0)
     gain = as_gain(tl.load(weight + column, column < H, 0.0), ZERO_CENTERED)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / H + EPS) * gain, column < H)
+    tl.store(out + offset, normalize(values, gain, EPS, H), column < H)
 
 
 @quick_launch
@@ -104,19 +117,20 @@ def _rms_norm_backward(
     x_grad: tl.tensor, partials: tl.tensor, rows: tl.int32,
     EPS: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr, ZERO_CENTERED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program sums the gain's gradient over its rows, ascending, into its `partials`."""
     column = tl.arange(0, PADDED)
     gain = as_gain(tl.load(weight + column, column < H, 0.0), ZERO_CENTERED)
     gain_grad = tl.zeros((PADDED,), tl.float32)
     for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=3):
-        at = tl.cast(row, tl.int64) * H + column
-        values = tl.load(x + at, column < H, 0.0).to(tl.float32)
-        incoming = tl.load(grad + at, column < H, 0.0).to(tl.float32)
-        inverse = tl.rsqrt(tl.sum(values * values) / H + EPS)
-        normed = values * inverse
-        gain_grad += incoming * normed
-        incoming *= gain
-        result = (incoming - normed * (tl.sum(incoming * normed) / H)) * inverse
+        offset = tl.cast(row, tl.int64) * H + column
+        values = tl.load(x + offset, column < H, 0.0).to(tl.float32)
+        dy = tl.load(grad + offset, column < H, 0.0).to(tl.float32)
+        rstd = tl.rsqrt(tl.sum(values * values) / H + EPS)
+        normed = values * rstd
+        gain_grad += dy * normed
+        dy *= gain
+        result = (dy - normed * (tl.sum(dy * normed) / H)) * rstd
         if residual_grad is not None:
-            result += tl.load(residual_grad + at, column < H, 0.0).to(tl.float32)
-        tl.store(x_grad + at, result, column < H)
+            result += tl.load(residual_grad + offset, column < H, 0.0).to(tl.float32)
+        tl.store(x_grad + offset, result, column < H)
     tl.store(partials + tl.program_id(0) * H + column, gain_grad, column < H)

@@ -1,4 +1,4 @@
-"""Add a shared expert's output to the routed experts', through a gate that the token sets."""
+"""Add a shared expert's output to the routed experts', scaled by a per-token sigmoid gate."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gradients import accumulate_rows, widen
+from ..runtime.gradients import accumulate_rows, float64_weight
 from ..runtime.kernel_path import multiprocessors, uses_reference
 from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
@@ -16,13 +16,15 @@ from ..runtime.tiles import row_warps
 
 
 def add_gated(routed: Tensor, shared: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """`routed + sigmoid(x @ weight.T) * shared`, FP32 inside and rounded once.
+    """Return `routed + sigmoid(x @ weight.T) * shared`, computed in FP32 and rounded once.
 
-    `weight` is [1, H] BF16 and the others are [tokens, H] BF16. One program sums a token's
-    products, in a tree that H alone fixes.
+    routed, shared, x: [tokens, H] BF16.
+    weight: [1, H] BF16.
+
+    Reduction order: one program sums a token's products, in a tree that H fixes.
     """
     if uses_reference(x):
-        gate = (x.double() @ widen(weight).T).sigmoid()
+        gate = (x.double() @ float64_weight(weight).T).sigmoid()
         return (routed.double() + gate * shared.double()).to(x.dtype)
     return _AddGated.apply(routed.contiguous(), shared.contiguous(), x.contiguous(), weight)
 
@@ -78,14 +80,15 @@ def _add_gated_backward(
     shared_grad: tl.tensor, x_grad: tl.tensor, partials: tl.tensor, rows: tl.int32,
     H: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
-    column, direction = tl.arange(0, PADDED), _load_row(weight, H, PADDED)
+    """Each program sums the weight's gradient over its rows, ascending, into its `partials`."""
+    column, gate_weight = tl.arange(0, PADDED), _load_row(weight, H, PADDED)
     weight_grad = tl.zeros((PADDED,), tl.float32)
     for token in range(tl.program_id(0), rows, tl.num_programs(0)):
         row = tl.cast(token, tl.int64) * H
-        values, incoming = _load_row(x + row, H, PADDED), _load_row(grad + row, H, PADDED)
-        gate = tl.sigmoid(tl.sum(values * direction))
-        logit_grad = tl.sum(incoming * _load_row(shared + row, H, PADDED)) * gate * (1 - gate)
-        tl.store(shared_grad + row + column, incoming * gate, column < H)
-        tl.store(x_grad + row + column, direction * logit_grad, column < H)
+        values, dy = _load_row(x + row, H, PADDED), _load_row(grad + row, H, PADDED)
+        gate = tl.sigmoid(tl.sum(values * gate_weight))
+        logit_grad = tl.sum(dy * _load_row(shared + row, H, PADDED)) * gate * (1 - gate)
+        tl.store(shared_grad + row + column, dy * gate, column < H)
+        tl.store(x_grad + row + column, gate_weight * logit_grad, column < H)
         weight_grad += values * logit_grad
     tl.store(partials + tl.program_id(0) * H + column, weight_grad, column < H)

@@ -1,1 +1,1 @@
-"""What all kernels share: the kernel path, tile sizes, descriptors and launches."""
+"""What all kernels share: the choice of kernel path, tile sizes, TMA descriptors and launches."""

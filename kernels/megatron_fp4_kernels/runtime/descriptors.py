@@ -1,7 +1,8 @@
-"""Tensor descriptors for the copy engine (TMA), as quick to make as a launch.
+"""TMA tensor descriptors that are cheap to create on the host.
 
-Triton checks each new descriptor, which costs the host more than the launch does. So each kind is
-made once, over no memory, and copied. The driver still refuses an address that is not aligned.
+Triton validates each new descriptor, which takes longer than the launch itself. So each kind of
+descriptor is built once as a template, on a meta tensor, and then copied with a new base. The
+driver still rejects a misaligned address.
 """
 
 import functools
@@ -15,20 +16,24 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def tile_descriptor(tensor: Tensor, block: tuple[int, ...], layout: Any = None) -> Any:
-    """For copies of a `block` of `tensor`. With a `layout` in shared memory, it is Gluon's."""
-    blank = _blank_tiles(tensor.dtype, block, layout)
-    return rebased(blank, base=tensor, shape=tensor.shape, strides=tensor.stride())
+    """Return a descriptor for `block`s of `tensor`. With a shared memory `layout`, Gluon's."""
+    template = _tile_template(tensor.dtype, block, layout)
+    return rebased(template, base=tensor, shape=tensor.shape, strides=tensor.stride())
 
 
 def ragged_descriptor(rows: Tensor, block: tuple[int, int]) -> TensorDescriptor:
-    """For `load_ragged` and `store_ragged` on contiguous `rows`, whose other axes count as one."""
+    """Return a descriptor for `load_ragged` and `store_ragged`.
+
+    rows: [rows, ...], contiguous. Its trailing axes are flattened into columns.
+    """
     assert rows.is_contiguous()
     return rebased(blank_ragged(rows.dtype, rows.shape[1:], block), base=rows)
 
 
-def rebased(blank: Any, **fields: Any) -> Any:
-    descriptor = object.__new__(type(blank))
-    vars(descriptor).update(vars(blank), **fields)
+def rebased(template: Any, **fields: Any) -> Any:
+    """Copy a descriptor with some `fields` replaced, skipping Triton's validation."""
+    descriptor = object.__new__(type(template))
+    vars(descriptor).update(vars(template), **fields)
     return descriptor
 
 
@@ -38,8 +43,8 @@ def blank_ragged(dtype: torch.dtype, row: torch.Size, block: tuple[int, int]) ->
 
 
 @functools.cache
-def _blank_tiles(dtype: torch.dtype, block: tuple[int, ...], layout: Any) -> Any:
-    blank = torch.empty(block, dtype=dtype, device="meta")
+def _tile_template(dtype: torch.dtype, block: tuple[int, ...], layout: Any) -> Any:
+    template = torch.empty(block, dtype=dtype, device="meta")
     if layout is None:
-        return TensorDescriptor.from_tensor(blank, list(block))
-    return hopper.TensorDescriptor.from_tensor(blank, list(block), layout)
+        return TensorDescriptor.from_tensor(template, list(block))
+    return hopper.TensorDescriptor.from_tensor(template, list(block), layout)

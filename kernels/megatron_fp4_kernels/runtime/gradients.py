@@ -1,7 +1,7 @@
-"""Where weight gradients go.
+"""Gradient accumulation fusion: adding weight gradients straight to Megatron's `main_grad`.
 
-A weight may carry an FP32 tensor `main_grad`. The operators then add to it directly, which saves
-a pass over the gradient and a rounding to BF16, and hand autograd nothing.
+If a weight has an FP32 `main_grad`, an operator's backward adds to it and returns None to autograd.
+That saves a pass over the gradient and a rounding to BF16.
 """
 
 from collections.abc import Callable
@@ -17,12 +17,15 @@ from .sizes import cdiv, next_power_of_2
 
 
 def has_main_grad(weight: Any) -> bool:
-    """Whether the operators add to `weight.main_grad`. One in BF16 is left to its owner."""
+    """Return whether `weight` has an FP32 `main_grad`. A BF16 one is filled through autograd."""
     return hasattr(weight, "main_grad") and weight.main_grad.dtype == torch.float32
 
 
 def accumulate(weight: Tensor, add_to: Callable[[Tensor], object]) -> Tensor | None:
-    """Let `add_to` add the gradient of `weight` to an FP32 buffer; return autograd's share."""
+    """Call `add_to` on an FP32 buffer for the gradient of `weight`.
+
+    Returns what the backward should return to autograd, which is None if `main_grad` took it.
+    """
     if not weight.requires_grad:
         return None
     if has_main_grad(weight):
@@ -47,13 +50,14 @@ def _add_rows(
     acc: tl.tensor, partials: tl.tensor,
     ROWS: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Add 8 columns' sums to `acc`. Reduction order: a tree that the number of rows fixes."""
     row, column = tl.arange(0, PADDED)[:, None], tl.program_id(0) * 8 + tl.arange(0, 8)
     inside = column < WIDTH
-    terms = tl.load(partials + row * STRIDE + column[None, :], (row < ROWS) & inside[None, :], 0.0)
-    tl.store(acc + column, tl.load(acc + column, inside) + tl.sum(terms, 0), inside)
+    values = tl.load(partials + row * STRIDE + column[None, :], (row < ROWS) & inside[None, :], 0.0)
+    tl.store(acc + column, tl.load(acc + column, inside) + tl.sum(values, 0), inside)
 
 
-class _Widen(torch.autograd.Function):
+class _Float64Weight(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         ctx.weight = weight
@@ -64,6 +68,6 @@ class _Widen(torch.autograd.Function):
         return accumulate(ctx.weight, lambda buffer: buffer.add_(grad))
 
 
-def widen(weight: Tensor) -> Tensor:
-    """`weight` in float64, for the references, with its gradient going where the kernels' goes."""
-    return _Widen.apply(weight)
+def float64_weight(weight: Tensor) -> Tensor:
+    """Cast `weight` to float64 for a reference operator. Its gradient goes through `accumulate`."""
+    return _Float64Weight.apply(weight)

@@ -1,4 +1,4 @@
-"""Which implementation of the operators runs on a device."""
+"""The choice of implementation for a device: the PyTorch reference, or one of two kernel paths."""
 
 import functools
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def kernel_path(device: torch.device) -> KernelPath:
 
 
 def choose_path(path: KernelPath | None) -> None:
-    """Use `path` on every device from now on; None goes back to each device's best."""
+    """Use `path` on every device from now on. None restores each device's best path."""
     global _chosen
     _chosen = path
 
@@ -61,10 +61,10 @@ def is_hopper(device: torch.device) -> bool:
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
-        return 2  # Triton's interpreter: few enough that persistent loops really loop.
+        return 2  # For Triton's interpreter: so few that persistent kernels take several tiles.
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a small host tensor without waiting for the work that is queued on `device`."""
+    """Copy a small host tensor to `device` without synchronising with it."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,6 +1,6 @@
-"""Launch a compiled kernel without Triton's search for it.
+"""A launch cache that bypasses Triton's argument binding and kernel lookup.
 
-That search is a fifth of the host's work in an update, and under expert parallelism the device
+That lookup is a fifth of the host's work in an update, and under expert parallelism the device
 waits for the host in every layer.
 """
 
@@ -17,19 +17,19 @@ from .triton_compat import launch_compiled
 
 
 def quick_launch(kernel: Any) -> Any:
-    """A decorator for a kernel that takes its arguments by position, and its constexprs last."""
+    """Decorate a JIT kernel, which must be called positionally and take its constexprs last."""
     return _QuickLaunch(kernel) if isinstance(kernel, triton.JITFunction) else kernel
 
 
 class _QuickLaunch:
-    """Remembers which compiled kernel Triton chose for each kind of call."""
+    """Remembers which compiled kernel Triton chose for each specialisation of the arguments."""
 
     def __init__(self, kernel: Any) -> None:
         parameters = inspect.signature(kernel.fn).parameters.values()
         is_constant = [parameter.annotation is tl.constexpr for parameter in parameters]
         assert is_constant == sorted(is_constant), f"{kernel} must take its constexprs last."
         self._kernel = kernel
-        self._variables = is_constant.count(False)
+        self._runtime_arguments = is_constant.count(False)
         self._compiled: dict[Hashable, Any] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> partial[None]:
@@ -39,8 +39,8 @@ class _QuickLaunch:
         device = triton.runtime.driver.active.get_current_device()
         key = (
             device,
-            *map(_kind, arguments[: self._variables]),
-            *arguments[self._variables :],
+            *map(_specialization, arguments[: self._runtime_arguments]),
+            *arguments[self._runtime_arguments :],
             *options.items(),
         )
         if (compiled := self._compiled.get(key)) is None:
@@ -49,8 +49,8 @@ class _QuickLaunch:
             launch_compiled(compiled, grid, device, *arguments)
 
 
-def _kind(argument: Any) -> Hashable:
-    """All that Triton may specialise a kernel on."""
+def _specialization(argument: Any) -> Hashable:
+    """Return every property of an argument on which Triton may specialise a kernel."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.data_ptr() % 16 == 0
     if argument is None:
@@ -60,7 +60,7 @@ def _kind(argument: Any) -> Hashable:
     if isinstance(argument, float):
         return "float"
     if isinstance(argument, tuple):
-        return tuple(map(_kind, argument))
+        return tuple(map(_specialization, argument))
     descriptor = argument
     layout = getattr(descriptor, "layout", None)
     return descriptor.base.dtype, *descriptor.block_shape, descriptor.padding, layout

@@ -1,8 +1,9 @@
-"""Let a kernel start before the one ahead of it has finished (programmatic dependent launch).
+"""Programmatic dependent launch (PDL): a kernel starts before the previous one has finished.
 
-A decode step is some 800 short kernels. One that is launched with `launch_pdl=True` must call
-`await_inputs` in every program, before it writes any memory or reads what the kernels just
-ahead of it write.
+A decode step is some 600 short kernels, so the gaps between them matter. Every program of a kernel
+that is launched with `launch_pdl=True` must call `await_inputs` before it writes any memory, and
+before it reads what the kernels just before it write. A GEMM lets the next kernel start only after
+its own wait, so whatever was written before the latest GEMM, such as weights, may be read early.
 """
 
 import triton
@@ -11,17 +12,18 @@ from triton.language.extra import cuda
 
 
 @triton.jit
-def admit_next_kernel() -> None:
-    """The next kernel may take its place on the card once every program has got here, or ended."""
+def launch_dependents() -> None:
+    """Let the next kernel start once every program of this one has got here or has exited."""
     cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(BRIEF: tl.constexpr = True) -> None:
-    """Wait until all earlier kernels have finished.
+def await_inputs(LAUNCH_DEPENDENTS: tl.constexpr = True) -> None:
+    """Wait until all earlier kernels have finished and their writes are visible.
 
-    A kernel that is not BRIEF admits the next one itself, when it no longer needs the room.
+    A short kernel lets the next one start at once. A long one passes `LAUNCH_DEPENDENTS=False` and
+    calls `launch_dependents` near its end, so that the next kernel does not occupy its SMs.
     """
-    if BRIEF:
-        admit_next_kernel()
+    if LAUNCH_DEPENDENTS:
+        launch_dependents()
     cuda.gdc_wait()

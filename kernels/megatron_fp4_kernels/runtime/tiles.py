@@ -1,4 +1,4 @@
-"""Tile sizes. Only KEY_BLOCK, KEY_SEGMENT and DELTA_CHUNK change a forward result's bits."""
+"""Tile sizes. None of them changes a forward result's bits: those that do are in sizes.py."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -6,27 +6,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .sizes import next_power_of_2
+from .sizes import KEY_BLOCK, cdiv, next_power_of_2
 
-# Attention folds keys in blocks of this size at fixed absolute positions.
-KEY_BLOCK = 64
-# It starts afresh in each segment of this many keys, so that decode can share them among programs.
-KEY_SEGMENT = 512
-# The delta rule takes tokens in chunks of this size at fixed absolute positions.
-# A decode step computes its open chunk again, so they are short. The backward has its own.
-DELTA_CHUNK, DELTA_BACKWARD_CHUNK = 16, 64
 # Attention's tuned tiles, and its Gluon kernels for training, hold heads of up to this size.
 TUNED_HEAD_DIM = 128
 # The (token, query head) pairs of one job of decode attention.
 DECODE_ROWS = 64
-# Grouped GEMMs stream the weights past up to 64 rows. From this many on they tile both operands.
+# Tile heights of the grouped GEMM: for the tiled kernel, and for the streamed one.
 TILED_ROWS = 128
 STREAMED_ROWS = (16, 32, 64)
-# So few tiles cannot fill the card, so they take narrower strips and a deeper pipeline.
+# Up to this many row tiles cannot fill the GPU, so they use narrower tiles and a deeper pipeline.
 SPARSE_TILES = 16
 
 
 class Tile(NamedTuple):
+    """A kernel's tile, which is M x N x K in a GEMM, and its launch options. Unused sizes are 0."""
+
     rows: int
     columns: int
     depth: int
@@ -40,11 +35,11 @@ class Tile(NamedTuple):
 
 @dataclass
 class Tuning:
-    """The tiles of one kind of card.
+    """The tiles for one class of GPU.
 
-    Grouped GEMMs have a tile for each tile height. Dense ones take the first entry of
-    (most rows, most columns, tile) that holds them, and past the last they are tiled.
-    In attention's forward each warp must own whole rows, so there are 16 rows to a warp.
+    Grouped GEMMs have a tile for each tile height. `dense` lists (max rows, max columns, tile): a
+    dense GEMM takes the first entry that fits it, or the tiled kernel if none does. In attention's
+    forward each warp must own whole rows, so `prefill` has 16 rows a warp.
     """
 
     streamed_fp4: dict[int, Tile]
@@ -139,7 +134,7 @@ def tuning(device: torch.device) -> Tuning:
 
 
 def attention_tuning(device: torch.device, head_dim: int) -> Tuning:
-    """`tuning`, with tiles for heads of 256 that fit, and have not been tuned."""
+    """Return `tuning`, but for a head size of 256 with tiles that fit and have not been tuned."""
     tuned = tuning(device)
     if head_dim <= TUNED_HEAD_DIM:
         return tuned
@@ -153,8 +148,33 @@ def attention_tuning(device: torch.device, head_dim: int) -> Tuning:
     )
 
 
+_HOPPER_DENSE = (
+    Tile(8, 64, 256, 4, 6),
+    Tile(16, 64, 256, 4, 5),
+    Tile(32, 64, 128, 4, 9),
+    Tile(64, 64, 128, 4, 7),
+    Tile(128, 64, 64, 4, 9),
+)
+_HOPPER_SMS, _HOPPER_DENSE_ROWS = 132, 1024
+
+
+def hopper_dense_tile(rows: int, columns: int) -> Tile | None:
+    """Return the shortest tile at which Hopper's dense GEMM has at most one program for each SM.
+
+    None means that the output is too large for that kernel.
+    """
+    if rows > _HOPPER_DENSE_ROWS:
+        return None
+    # Each tile of rows reads all the weights. That is cheap only for a small matrix, the router's.
+    least = min(rows, 32) if columns > 256 else 0
+    for tile in _HOPPER_DENSE:
+        if tile.rows >= least and 0 < cdiv(rows, tile.rows) * cdiv(columns, 64) <= _HOPPER_SMS:
+            return tile
+    return None
+
+
 def rows_per_tile(rows: int, experts: int) -> int:
-    """The tile height that fits most experts' rows in one tile, if they are spread evenly."""
+    """Return the tile height that fits most experts in one tile, if `rows` are spread evenly."""
     mean = rows / experts
     if mean > 96:
         return TILED_ROWS
@@ -162,5 +182,8 @@ def rows_per_tile(rows: int, experts: int) -> int:
 
 
 def row_warps(width: int) -> int:
-    """Warps for a kernel that holds one row. It follows the width alone, and so do row sums."""
+    """Return the warps for a kernel with one program a row.
+
+    The number of warps fixes a row sum's reduction tree, so it must depend on the width alone.
+    """
     return min(max(next_power_of_2(width) // 512, 1), 8)

@@ -1,6 +1,7 @@
-"""Every private name of Triton that the kernels use, and all that differs between its versions.
+"""The private Triton names that the kernels use, and the differences between Triton's versions.
 
-Containers ship builds from between two releases, so a name is looked up, whatever the version.
+Containers ship builds from between two releases, so a renamed name is found by `hasattr` and not by
+the version number.
 """
 
 from typing import Any
@@ -12,27 +13,27 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.language.target_info import cuda_capability_geq
 
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-# Before this version, one warp may start a tcgen05 product while the others still wait for the
-# one before, so results change from launch to launch (triton-lang/triton issues 9871 and 10590).
-# Triton's pipeliner places those waits, so no barrier in a kernel's source can mend it.
+# Before this version, one warp may start a tcgen05 MMA while the others still wait for the
+# previous one, so results change from launch to launch (triton-lang/triton issues 9871 and 10590).
+# Triton's pipeliner places those waits, so no barrier in a kernel's source can fix it.
 FIRST_SAFE_ON_TCGEN05 = (3, 8)
 
 
 def races_on(capability: tuple[int, int]) -> bool:
-    """Whether this Triton leaves barriers out of the code for a card of `capability`."""
+    """Return whether this Triton omits barriers from its code for a GPU of `capability`."""
     return capability[0] in (10, 11) and TRITON_VERSION < FIRST_SAFE_ON_TCGEN05
 
 
 @triton.constexpr_function
 def compiles_for_tcgen05() -> bool:
-    """Whether the target's tensor cores read their operands from memory, and not registers."""
+    """Return whether the target's tensor cores read operands from memory instead of registers."""
     return cuda_capability_geq(10) and not cuda_capability_geq(12)
 
 
 def launch_compiled(kernel: Any, grid: tuple[int, ...], device: int, *arguments: Any) -> None:
-    """`kernel[grid](*arguments)` for a kernel that has run before, without Triton's launch hooks.
+    """Launch a compiled kernel that has run before, without Triton's launch hooks.
 
-    Only its profiler sets those, but Triton would describe every launch for them.
+    Only Triton's profiler sets those hooks, but Triton would build their metadata on every launch.
     """
     x, y, z = (*grid, 1, 1)[:3]
     stream = triton.runtime.driver.active.get_current_stream(device)
@@ -60,5 +61,5 @@ def reinterpret(
     SHAPE: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
-    """The same shared memory as another type."""
+    """View shared memory with another dtype, shape and layout."""
     return _reinterpret(memory, DTYPE, SHAPE, LAYOUT)

@@ -1,8 +1,9 @@
-"""What the Gluon kernels for sm_90 share. A program is a loader and two warpgroups that compute.
+"""The producer-consumer pipeline of the warp-specialised Gluon kernels for sm_90.
 
-The loader fills a ring of stages in shared memory. Both warpgroups read every stage, each at its
-own pace, so one's GEMM covers the other's arithmetic. Plain Triton cannot say that. Each side
-counts the stages that it has passed, in `turn`.
+A program has one producer and two consumer warpgroups. The producer loads tiles into a ring buffer
+of stages in shared memory. Both consumers read every stage at their own pace, so one's GEMM
+overlaps the other's arithmetic, which plain Triton cannot express. Each side keeps a `count` of the
+stages that it has passed, from which follow the stage's index and its barrier's phase.
 """
 
 import functools
@@ -19,28 +20,36 @@ from triton.tools.ragged_tma import to_ragged_indices
 from .descriptors import blank_ragged, rebased
 from .triton_compat import thread_barrier, tma_load, tma_store
 
-# The kernel's own warps are the first warpgroup. Three of them start with equal registers.
+# `num_warps` counts the first consumer alone. All three warpgroups start with 168 registers a
+# thread, and `warp_specialize` redistributes them.
 LAUNCH = {"num_warps": 4, "maxnreg": 168}
 UNSWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
 
 
 class Ring(NamedTuple):
-    """`buffers` is whatever the kernel keeps in its stages."""
+    """A ring buffer of pipeline stages in shared memory.
+
+    buffers: the stages' data, in any structure that the kernel chooses.
+    full, empty: one mbarrier for each stage. The producer signals `full`, and consumers `empty`.
+    """
 
     buffers: gl.base_value
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
-class Span(NamedTuple):
-    """Some rows of a tensor. Copies read zeros past their end, and write nothing there."""
+class RowRange(NamedTuple):
+    """A range of a tensor's rows. TMA loads give zeros past its end, and stores skip those rows."""
 
     start: gl.tensor
     length: gl.tensor
 
 
-def span_descriptor(rows: Tensor, height: int, width: int) -> TensorDescriptor:
-    """For copies of blocks within a Span of `rows` BF16, whose other axes count as one."""
+def row_range_descriptor(rows: Tensor, height: int, width: int) -> TensorDescriptor:
+    """Return a TMA descriptor for [height, width] blocks within any `RowRange` of `rows`.
+
+    rows: [rows, ...] BF16, contiguous. Its trailing axes are flattened into columns.
+    """
     assert rows.is_contiguous()
     return rebased(_blank_descriptor(rows.shape[1:], height, width), base=rows)
 
@@ -53,51 +62,56 @@ def _blank_descriptor(row: torch.Size, height: int, width: int) -> TensorDescrip
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """Return the register layout of a [64, columns] wgmma accumulator."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
-def left_layout(columns: int) -> gl.DotOperandLayout:
-    """Of the left operand, in registers, of a product with `columns`."""
-    return gl.DotOperandLayout(0, product_layout(columns), 2)
+def operand_a_layout(columns: int) -> gl.DotOperandLayout:
+    """Return the register layout of operand A, for a wgmma with a [64, columns] accumulator."""
+    return gl.DotOperandLayout(0, mma_layout(columns), 2)
 
 
 @gluon.jit
-def new_blocks(like: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_blocks(
+    like: tma.tensor_descriptor, COUNT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Allocate shared memory for COUNT blocks of the descriptor `like`."""
     return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_shape, like.layout)  # noqa: RUF005
 
 
 @gluon.jit
-def matrix_of(block: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    """Without the two leading axes that a Span's copies need."""
+def as_2d(block: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """View a block without the two leading axes of size 1 that a ragged TMA descriptor adds."""
     return block.reshape((block.shape[2], block.shape[3]))
 
 
 @gluon.jit
 def load_block(
-    source: tma.tensor_descriptor, span: Span, row: gl.tensor, column: gl.tensor,
+    source: tma.tensor_descriptor, row_range: RowRange, row: gl.tensor, column: gl.tensor,
     barrier: gl.shared_memory_descriptor, block: gl.shared_memory_descriptor,
 ) -> None:  # fmt: skip
-    at = to_ragged_indices(span.start, span.length, row)
+    """Start a TMA load at (row, column) of `row_range`, which signals `barrier` when done."""
+    at = to_ragged_indices(row_range.start, row_range.length, row)
     tma_load(source, [at[0], at[1], at[2], column], barrier, block)
 
 
 @gluon.jit
 def store_block(
-    target: tma.tensor_descriptor, span: Span, row: gl.tensor, column: gl.tensor,
+    target: tma.tensor_descriptor, row_range: RowRange, row: gl.tensor, column: gl.tensor,
     block: gl.shared_memory_descriptor,
 ) -> None:  # fmt: skip
-    """Start to copy a `block` that this warpgroup has just written. See `await_stores`."""
+    """Start a TMA store of a `block` that this warpgroup has just written. See `await_stores`."""
     fence_async_shared()
     thread_barrier()
-    at = to_ragged_indices(span.start, span.length, row)
+    at = to_ragged_indices(row_range.start, row_range.length, row)
     tma_store(target, [at[0], at[1], at[2], column], block)
 
 
 @gluon.jit
 def await_stores() -> None:
-    """Call this before writing a stored block again, and before the program ends."""
+    """Wait for pending TMA stores. Call this before reusing their blocks, and before exiting."""
     tma.store_wait(0)
     thread_barrier()
 
@@ -111,36 +125,41 @@ def _new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def new_ring(buffers: gl.base_value, STAGES: gl.constexpr, ARRIVALS: gl.constexpr = 1) -> Ring:
-    """A stage is filled after ARRIVALS from the loader, and the bytes that it announced."""
-    ring = Ring(buffers, _new_barriers(STAGES, ARRIVALS), _new_barriers(STAGES, 2))
+def allocate_ring(
+    buffers: gl.base_value, STAGES: gl.constexpr, ARRIVALS: gl.constexpr = 1,
+    CONSUMERS: gl.constexpr = 2,
+) -> Ring:  # fmt: skip
+    """Allocate a ring's barriers. A stage is full after ARRIVALS arrivals and its TMA bytes."""
+    ring = Ring(buffers, _new_barriers(STAGES, ARRIVALS), _new_barriers(STAGES, CONSUMERS))
     fence_async_shared()
     return ring
 
 
 @gluon.jit
-def stage_of(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    return (turn.to(gl.uint32) % ring.filled.shape[0]).to(gl.int32)
+def stage_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _phase_of(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    return (turn.to(gl.uint32) // ring.filled.shape[0] & 1).to(gl.int32)
+def _phase_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
-def await_room(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    """For the loader. Returns the barrier at which its copies must arrive."""
-    mbarrier.wait(ring.emptied.index(stage_of(ring, turn)), _phase_of(ring, turn) ^ 1)
-    return ring.filled.index(stage_of(ring, turn))
+def producer_acquire(ring: Ring, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait until the stage is empty, and return the barrier that its loads must signal."""
+    mbarrier.wait(ring.empty.index(stage_of(ring, count)), _phase_of(ring, count) ^ 1)
+    return ring.full.index(stage_of(ring, count))
 
 
 @gluon.jit
-def await_stage(ring: Ring, turn: gl.tensor) -> None:
-    mbarrier.wait(ring.filled.index(stage_of(ring, turn)), _phase_of(ring, turn))
+def consumer_wait(ring: Ring, count: gl.tensor) -> None:
+    """Wait until the producer has filled the stage."""
+    mbarrier.wait(ring.full.index(stage_of(ring, count)), _phase_of(ring, count))
 
 
 @gluon.jit
-def release(ring: Ring, turn: gl.tensor, now: gl.tensor = True) -> None:
+def consumer_release(ring: Ring, count: gl.tensor, predicate: gl.tensor = True) -> None:
+    """Hand the stage back to the producer, if `predicate` holds."""
     thread_barrier()  # One thread arrives for all four warps.
-    mbarrier.arrive(ring.emptied.index(stage_of(ring, turn)), pred=now)
+    mbarrier.arrive(ring.empty.index(stage_of(ring, count)), pred=predicate)

@@ -1,7 +1,7 @@
-"""A start-up check of the operators on the card at hand.
+"""The start-up self-check, which tests every operator on the GPU in use.
 
-That these kernels keep their bits was measured on Hopper only, and a new card, driver or compiler
-could break it without a sound.
+The kernels' batch invariance was measured on Hopper only, and a new GPU, driver or compiler could
+break it silently.
 """
 
 from itertools import chain
@@ -28,7 +28,7 @@ ROWS = 1280
 
 
 def check_operators(shape: OperatorShape, device: torch.device, rows: int = ROWS) -> list[Finding]:
-    """How each operator fares on the current kernel path."""
+    """Check every operator at the model's `shape`, on the current kernel path."""
     inputs = Inputs(device, rows)
     cases = chain(
         dense_cases(shape, inputs),
@@ -40,5 +40,5 @@ def check_operators(shape: OperatorShape, device: torch.device, rows: int = ROWS
 
 
 def check_experts(hidden: int, width: int, device: torch.device, rows: int = ROWS) -> list[Finding]:
-    """`check_operators` for a model of which only the experts are ours."""
+    """Check the experts' operators alone, for a stock Megatron model that uses only those."""
     return examine(expert_cases(hidden, width, Inputs(device, rows)))

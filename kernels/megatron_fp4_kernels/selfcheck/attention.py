@@ -1,4 +1,4 @@
-"""The cases of attention. A whole batch runs as in training, and a part of it as in a rollout."""
+"""Attention's self-check cases. The full batch runs as in training, and parts as in a rollout."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -9,17 +9,18 @@ from torch import Tensor
 
 from ..attention import (
     PREFIX_UNIT,
+    CacheWrite,
     PagedCache,
     Sequences,
     append_to_cache,
+    decode_tiling,
     packed_attention,
     paged_attention,
     plan_jobs,
 )
 from ..formats.fp8_kv import round_keys_and_values
 from ..rowwise.rope import rope, rope_table
-from ..runtime.sizes import cdiv
-from ..runtime.tiles import KEY_BLOCK
+from ..runtime.sizes import KEY_BLOCK, cdiv
 from .cases import Backward, Case, Forward, Inputs, OperatorShape, gradients
 
 # A decode step's token and its drafts.
@@ -48,17 +49,34 @@ def attention_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
     yield Forward("RoPE", lambda n: rotate(qkv[:n], gains[0], gains[1]), rows)
     yield Forward("partial RoPE", lambda n: rotate(qkv[:n], gains[0], gains[1], narrow_table), rows)
     yield Backward("RoPE's backward", lambda: gradients(rotate, grad, qkv, *gains))
-    # With the default rows, responses share a whole segment and end round the next edge.
+    # With the default rows, responses share a whole segment and end around the next block boundary.
     prompt = qkv[: rows * 3 // 4 // KEY_BLOCK * KEY_BLOCK]
     responses = [inputs.randn(min(rows, KEY_BLOCK) + more, *heads) for more in range(-1, 5)]
     for fp8, suffix in ((False, ""), (True, " with an FP8 cache")):
-        yield _one_sequence(f"attention{suffix}", qkv, fp8)
-        yield _one_group(f"attention to a shared prompt{suffix}", prompt, responses, fp8)
+        yield _cache_write_case(f"RoPE's cache write{suffix}", qkv, table, gains, fp8)
+        yield _single_sequence_case(f"attention{suffix}", qkv, fp8)
+        yield _shared_prompt_case(f"attention to a shared prompt{suffix}", prompt, responses, fp8)
     yield Backward("attention's backward", attention_backward)
 
 
-def _one_sequence(name: str, qkv: Tensor, fp8: bool) -> Forward:
-    """A row is a token. The last ones are done again after the prefill, as decode does them."""
+def _cache_write_case(name: str, qkv: Tensor, table: Tensor, gains: Tensor, fp8: bool) -> Forward:
+    """Compare the learner's heads with the sampler's queries and its cached keys and values."""
+    positions = torch.arange(len(qkv), device=qkv.device)
+    pages, slots = positions // KEY_BLOCK, positions % KEY_BLOCK
+    cache = empty_cache(qkv, pages[None, ::KEY_BLOCK].int(), fp8)
+
+    def run(count: int) -> Tensor:
+        write = CacheWrite(cache, pages[:count], slots[:count]) if count < len(qkv) else None
+        out = rope(qkv[:count], positions[:count], table, gains[0], gains[1], 1e-6, write, fp8=fp8)
+        if write is not None:
+            out[:, :, -2:] = torch.stack(cache.read(write.pages, write.slots), 2)
+        return out
+
+    return Forward(name, run, len(qkv))
+
+
+def _single_sequence_case(name: str, qkv: Tensor, fp8: bool) -> Forward:
+    """Compare packed attention with prefill, whose last tokens are recomputed by decode."""
     rollout_of = functools.cache(lambda count: _Rollout(qkv, [count], 0, fp8))
 
     def run(count: int) -> Tensor:
@@ -72,8 +90,11 @@ def _one_sequence(name: str, qkv: Tensor, fp8: bool) -> Forward:
     return Forward(name, run, len(qkv))
 
 
-def _one_group(name: str, prompt: Tensor, responses: list[Tensor], fp8: bool) -> Forward:
-    """A row is a response's last tokens. Decode puts several responses in one job."""
+def _shared_prompt_case(name: str, prompt: Tensor, responses: list[Tensor], fp8: bool) -> Forward:
+    """Compare packed attention with a decode step whose responses share a prompt's pages.
+
+    A row of this case is one response's last tokens.
+    """
     qkv = torch.cat([part for response in responses for part in (prompt, response)])
     lengths = [len(prompt) + len(response) for response in responses]
     rollout_of = functools.cache(lambda count: _Rollout(qkv, lengths[:count], len(prompt), fp8))
@@ -93,7 +114,7 @@ def _as_cached(qkv: Tensor, fp8: bool) -> Tensor:
 
 
 def _packed(qkv: Tensor, lengths: list[int]) -> Tensor:
-    """The first sequence continues a prefix, as a group's responses do, if it is long enough."""
+    """Run packed attention, with the start of a long first sequence packed as a shared prefix."""
     prefixes = [-1] * len(lengths)
     if shared := lengths[0] // 2 // PREFIX_UNIT * PREFIX_UNIT:
         lengths, prefixes = [shared, lengths[0] - shared, *lengths[1:]], [-1, 0, *prefixes[1:]]
@@ -102,14 +123,14 @@ def _packed(qkv: Tensor, lengths: list[int]) -> Tensor:
 
 
 class _Rollout:
-    """A cache and the tables for sequences of `lengths`, whose first `shared` tokens are equal."""
+    """A paged cache and its tables, for sequences whose first `shared` tokens share pages."""
 
     def __init__(self, like: Tensor, lengths: list[int], shared: int, fp8: bool) -> None:
         device, count = like.device, len(lengths)
         pages = torch.arange(count * cdiv(max(lengths), KEY_BLOCK), dtype=torch.int32)
         pages = pages.view(count, -1)
         pages[1:, : shared // KEY_BLOCK] = pages[0, : shared // KEY_BLOCK]
-        self.cache = _empty_cache(like, pages.to(device), fp8)
+        self.cache = empty_cache(like, pages.to(device), fp8)
         self.scale = like.shape[-1] ** -0.5
 
         ends = torch.tensor(lengths)
@@ -119,10 +140,16 @@ class _Rollout:
         self.token_slots = (positions % KEY_BLOCK).to(device)
         self.prompts = Sequences.whole(lengths, device)
 
-        each = min(*lengths, _STEP_TOKENS)
-        self.last_tokens = (ends.cumsum(0)[:, None] + torch.arange(-each, 0)).flatten().to(device)
-        jobs = plan_jobs(pages.numpy(), np.array(lengths), each, like.shape[2] - 2, KEY_BLOCK, 2)
-        starts = Sequences.whole([each] * count, device).cu_seqlens
+        step_tokens = min(*lengths, _STEP_TOKENS)
+        self.last_tokens = (
+            (ends.cumsum(0)[:, None] + torch.arange(-step_tokens, 0)).flatten().to(device)
+        )
+        # With so few programs, some jobs run over several segments.
+        tiling = decode_tiling(device, 1, like.shape[2] - 2, like.shape[3], fp8)._replace(
+            programs=2
+        )
+        jobs = plan_jobs(pages.numpy(), np.array(lengths), step_tokens, KEY_BLOCK, tiling)
+        starts = Sequences.whole([step_tokens] * count, device).cu_seqlens
         self.step = Sequences(
             starts, None, self.prompts.kv_lengths, torch.from_numpy(jobs).to(device)
         )
@@ -137,7 +164,7 @@ class _Rollout:
         return paged_attention(qkv[self.last_tokens], self.step, self.scale, self.cache)
 
 
-def _empty_cache(like: Tensor, pages: Tensor, fp8: bool) -> PagedCache:
+def empty_cache(like: Tensor, pages: Tensor, fp8: bool) -> PagedCache:
     _, kv_heads, _, head_dim = like.shape
     dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16
     keys, values = like.new_empty(2, pages.numel(), kv_heads, KEY_BLOCK, head_dim, dtype=dtype)

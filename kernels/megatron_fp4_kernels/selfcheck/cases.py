@@ -1,4 +1,4 @@
-"""What is asked of a forward operator and of a backward one."""
+"""The two kinds of self-check case, forward and backward, and the loop that runs them."""
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +24,8 @@ class DeltaNetShape(NamedTuple):
 
 @dataclass(frozen=True)
 class OperatorShape:
+    """The model's sizes, at which the operators are checked."""
+
     hidden: int
     expert_width: int
     kv_heads: int
@@ -45,22 +47,23 @@ class Inputs:
 
 
 class Finding(NamedTuple):
-    """An operator's relative error from its reference if it passed, and else its fault."""
+    """One case's result: its relative `error` from the reference, or the `fault` if it failed."""
 
     name: str
     error: float | None = None
     fault: str | None = None
 
 
-class _Fault(Exception):
-    """An operator ran, and its result is not what it must be."""
+class _CheckFailed(Exception):
+    """An operator ran, but its result is wrong or not reproducible."""
 
 
 class Forward(NamedTuple):
-    """`run(count)` gives the output for the first `count` of `rows` fixed inputs.
+    """A forward operator. `run(count)` returns its output for the first `count` of `rows` inputs.
 
-    A row must keep its bits in batches of any size, and in a CUDA graph. So `run` may wait for the
-    host only the first time that it meets a count.
+    It must match the reference, repeat bit for bit, and give a row the same bits at every batch
+    size and in a CUDA graph. For the graph's sake, `run` may synchronise with the host only the
+    first time that it is called with a given count.
     """
 
     name: str
@@ -68,13 +71,13 @@ class Forward(NamedTuple):
     rows: int
 
     def check(self) -> float:
-        (whole,), error = _check_launches(lambda: [self.run(self.rows)])
+        (full,), error = _check_launches(lambda: [self.run(self.rows)])
         counts = sorted({1, self.rows // 32 + 1, self.rows // 8 + 1, self.rows - 1})
         for count in counts:
-            if not torch.equal(self.run(count), whole[:count]):
-                raise _Fault(f"gives other bits for {count} rows than for {self.rows}")
-        if whole.is_cuda and not self._replays(whole[: counts[1]]):
-            raise _Fault("gives other bits in a CUDA graph")
+            if not torch.equal(self.run(count), full[:count]):
+                raise _CheckFailed(f"gives other bits for {count} rows than for {self.rows}")
+        if full.is_cuda and not self._replays(full[: counts[1]]):
+            raise _CheckFailed("gives other bits in a CUDA graph")
         return error
 
     def _replays(self, expected: Tensor) -> bool:
@@ -90,7 +93,7 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """`run()` gives some gradients, which may depend on the batch."""
+    """A backward operator, whose gradients from `run()` must match the reference and repeat."""
 
     name: str
     run: Callable[[], Sequence[Tensor]]
@@ -103,7 +106,7 @@ Case = Forward | Backward
 
 
 def gradients(operator: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-    """The gradients of `inputs`, given `grad` for the operator's output."""
+    """Return the gradients of `inputs`, given the gradient `grad` of the operator's output."""
     with torch.enable_grad():
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         return torch.autograd.grad(operator(*leaves), leaves, grad)
@@ -111,30 +114,31 @@ def gradients(operator: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) ->
 
 @torch.no_grad()
 def examine(cases: Iterable[Case]) -> list[Finding]:
+    """Run each case, and return a finding for each."""
     gc.collect()  # Freeing an older graph in the middle of a capture would abort it.
     findings = []
     for case in cases:
         try:
             findings.append(Finding(case.name, case.check()))
-        except _Fault as fault:
+        except _CheckFailed as fault:
             findings.append(Finding(case.name, fault=str(fault)))
         except torch.OutOfMemoryError:
-            raise  # It says nothing about the kernel.
+            raise  # Running out of memory says nothing about the kernel.
         except Exception as error:  # A kernel that does not compile has failed too.
             findings.append(Finding(case.name, fault=f"raised {type(error).__name__}: {error}"))
     return findings
 
 
 def _check_launches(run: Callable[[], Sequence[Tensor]]) -> tuple[Sequence[Tensor], float]:
-    """The outputs and their largest error, once they are seen to be right and to repeat."""
+    """Check that `run` matches the reference and repeats. Return its outputs and worst error."""
     outputs = run()
     with using_path(KernelPath.REFERENCE):
         pairs = zip(outputs, run(), strict=True)
     errors = [(out.double() - exact).norm() / exact.double().norm() for out, exact in pairs]
     error = float(torch.stack(errors).max())
     if not error < _TOLERANCE:
-        raise _Fault(f"is {error:.1e} from its reference")
+        raise _CheckFailed(f"is {error:.1e} from its reference")
     for _ in range(_REPEATS if outputs[0].is_cuda else 1):
         if not all(map(torch.equal, run(), outputs)):
-            raise _Fault("gives other bits when it is launched again")
+            raise _CheckFailed("gives other bits when it is launched again")
     return outputs, error

@@ -1,4 +1,4 @@
-"""The delta-net's cases. A whole batch runs as in training, and a part as in decode."""
+"""The delta-net's self-check cases. The full batch runs as in training, and parts as in decode."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -27,61 +27,71 @@ def delta_net_cases(shape: OperatorShape, net: DeltaNetShape, inputs: Inputs) ->
     bias = randn(heads)
     log_rate = torch.linspace(-6, 1, heads, device=inputs.device).bfloat16()
     gates = delta_gates(logits, log_rate, bias)
-    wide, wide_gate = randn(2, rows, shape.q_heads_per_kv, shape.head_dim)
+    attended, attention_gate = randn(2, rows, shape.q_heads_per_kv, shape.head_dim)
     hidden, offset = randn(rows, shape.hidden), randn(shape.hidden)
 
     @functools.cache
-    def span(begin: int, end: int) -> Placement:
-        edges = torch.tensor([0, end - begin, end], dtype=torch.int32, device=inputs.device)
-        return Placement.of(edges[:2], edges[2:], None, end - begin, end - begin)
+    def placement_of(begin: int, end: int) -> Placement:
+        bounds = torch.tensor([0, end - begin, end], dtype=torch.int32, device=inputs.device)
+        return Placement.of(bounds[:2], bounds[2:], None, end - begin, end - begin)
 
     def convolve(x: Tensor, weight: Tensor) -> Tensor:
-        return short_convolution(x, weight, span(0, rows), None)
+        return short_convolution(x, weight, placement_of(0, rows), None)
 
-    def recur(qkv: Tensor, gates: Tensor) -> Tensor:
-        return delta_rule(qkv, gates, span(0, rows), None)
+    def recurrence(qkv: Tensor, gates: Tensor) -> Tensor:
+        return delta_rule(qkv, gates, placement_of(0, rows), None)
 
     def gated_norm(values: Tensor, z: Tensor, gain: Tensor) -> Tensor:
         return gate_heads(values, z, gain, 1e-6)
 
+    def weighted_cases(kind: str, gain: Tensor, rate: Tensor) -> Iterator[Case]:
+        norm = f"{kind}gated norm"
+        yield Forward(norm, lambda n: gated_norm(values[:n], z[:n], gain), rows)
+        yield Backward(f"{norm}'s backward", lambda: gradients(gated_norm, grad, values, z, gain))
+        yield Forward(
+            f"{kind}delta-net's gates", lambda n: delta_gates(logits[:n], rate, bias), rows
+        )
+
     qkv = convolve(x, weight)
 
     def recurrence_backward() -> Sequence[Tensor]:
-        qkv_grad, gates_grad = gradients(recur, grad, qkv, gates)
+        qkv_grad, gates_grad = gradients(recurrence, grad, qkv, gates)
         return *qkv_grad.tensor_split((1, 2), 2), *gates_grad.unbind(2)
 
     yield Forward(
         "zero-centred RMSNorm", lambda n: rms_norm(hidden[:n], offset, 1e-6, True)[0], rows
     )
-    yield Forward("output gate", lambda n: gate_heads(wide[:n], wide_gate[:n], None, 0.0), rows)
-    yield Forward("gated norm", lambda n: gated_norm(values[:n], z[:n], gain), rows)
-    yield Backward("gated norm's backward", lambda: gradients(gated_norm, grad, values, z, gain))
-    yield Forward("delta-net's gates", lambda n: delta_gates(logits[:n], log_rate, bias), rows)
-    yield _one_sequence(x, weight, gates, span)
+    yield Forward(
+        "output gate", lambda n: gate_heads(attended[:n], attention_gate[:n], None, 0.0), rows
+    )
+    # A model may store these weights in either dtype, and each compiles to other kernels.
+    yield from weighted_cases("", gain, log_rate)
+    yield from weighted_cases("FP32 ", gain.float(), log_rate.float())
+    yield _single_sequence_case(x, weight, gates, placement_of)
     yield Backward("convolution's backward", lambda: gradients(convolve, x.flip(0), x, weight))
     yield Backward("delta rule's backward", recurrence_backward)
 
 
-def _one_sequence(
-    x: Tensor, weight: Tensor, gates: Tensor, span: Callable[[int, int], Placement]
+def _single_sequence_case(
+    x: Tensor, weight: Tensor, gates: Tensor, placement_of: Callable[[int, int], Placement]
 ) -> Forward:
-    """A row is a token. A rollout prefills in two parts, and decodes its last tokens."""
+    """Compare a whole sequence with a prefill in two chunks, followed by decode steps."""
     addresses = x.new_zeros(4, dtype=torch.int64)
     heads = (x.shape[1], x.shape[2], x.shape[3])
     state = StateCache.allocate(addresses, 1, heads, weight.shape[2], _STEP_TOKENS - 1)
 
     def forward(begin: int, end: int, cache: StateCache | None) -> Tensor:
-        placement, own = span(begin, end), slice(begin, end)
-        qkv = short_convolution(x[own], weight, placement, cache)
-        out = delta_rule(qkv, gates[own], placement, cache)
+        placement, part = placement_of(begin, end), slice(begin, end)
+        qkv = short_convolution(x[part], weight, placement, cache)
+        out = delta_rule(qkv, gates[part], placement, cache)
         if cache is not None:
-            cache.keep(placement, x[own], qkv, gates[own])
+            cache.keep(placement, x[part], qkv, gates[part])
         return out
 
     def run(count: int) -> Tensor:
         if count == len(x):
             return forward(0, count, None)
-        edges = sorted({0, count // 2, max(count - 1 - _STEP_TOKENS, 0), count - 1, count})
-        return torch.cat([forward(begin, end, state) for begin, end in pairwise(edges)])
+        bounds = sorted({0, count // 2, max(count - 1 - _STEP_TOKENS, 0), count - 1, count})
+        return torch.cat([forward(begin, end, state) for begin, end in pairwise(bounds)])
 
     return Forward("delta-net", run, len(x))

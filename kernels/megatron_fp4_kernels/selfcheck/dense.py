@@ -1,4 +1,4 @@
-"""The cases of the dense GEMM, and of the operators that work on one row at a time."""
+"""Self-check cases of the dense GEMM, the row-wise operators, routing, sampling and decoding."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 
 from ..decoding.steps import DecodeState, finish_step, start_step
+from ..formats.quantize import dequantize, quantize
 from ..gemm.linear import linear
-from ..moe.routing import SigmoidRouting, route
+from ..moe.combine import Uncombined, combine
+from ..moe.grouping import group_by_expert
+from ..moe.routing import SigmoidRouting, route, route_and_group
+from ..rowwise.add_norm import Normed, add_and_norm
 from ..rowwise.bias import add_bias
 from ..rowwise.residual import add_residual
 from ..rowwise.rms_norm import rms_norm
@@ -62,15 +66,49 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
     yield Forward("sigmoid routing", lambda n: route(logits[:n], 2, True, None, sigmoid)[0], rows)
     yield Forward("routing", lambda n: routing(logits[:n]), rows)
     yield Backward("routing's backward", lambda: gradients(routing, grad, logits))
+    yield Forward("routing fused with the sort", lambda n: _routes(logits, n), min(rows, 5))
+    yield from _add_and_norm_cases(x, weight[:rows], gain, grad)
     yield Forward("log-probs", logprobs, rows)
     yield Backward("log-probs' backward", logprobs_backward)
     yield Forward("sampling", sampling, rows)
-    yield _drafts(inputs)
+    yield _ngram_case(inputs)
     yield Forward("decode step", lambda n: _decode_step(index[:n]), rows)
 
 
+def _routes(logits: Tensor, count: int) -> Tensor:
+    """Return each token's weights and ids. Its ids are negated if a separate sort disagrees."""
+    weights, ids, grouping = route_and_group(logits[:count], 2, True)
+    expected = group_by_expert(ids, logits.shape[1])
+    agrees = (grouping.positions == expected.positions) & (grouping.tokens == expected.tokens).all()
+    return torch.cat((weights, torch.where(agrees, ids, -ids) / logits.shape[1]), 1)
+
+
+def _add_and_norm_cases(x: Tensor, branch: Tensor, gain: Tensor, weights: Tensor) -> Iterator[Case]:
+    """The full batch runs the separate operators, as the learner does, and a part the fused one."""
+    index = torch.arange(len(x), dtype=torch.int32, device=x.device)
+    positions = torch.stack((index, index // 2), 1)
+
+    def after_attention(count: int) -> Tensor:
+        if count < len(x):
+            out = add_and_norm(x[:count], branch[:count], 0.22, gain, 1e-6, quantized=True)
+        else:
+            normed, total = rms_norm(add_residual(x, branch, 0.22), gain, 1e-6)
+            out = Normed(normed, total, quantize(normed))
+        assert out.quantized is not None
+        return torch.cat((out.normed, out.residual, dequantize(out.quantized)), 1)
+
+    def after_experts(count: int) -> Tensor:
+        outputs = Uncombined(branch, positions[:count], weights[:count])
+        if count < len(x):
+            return torch.cat(add_and_norm(x[:count], outputs, 0.22, gain, 1e-6)[:2], 1)
+        return torch.cat(rms_norm(add_residual(x, combine(*outputs), 0.22), gain, 1e-6), 1)
+
+    yield Forward("residual, RMSNorm and quantiser fused", after_attention, len(x))
+    yield Forward("combine, residual and RMSNorm fused", after_experts, len(x))
+
+
 def _decode_step(row: Tensor) -> Tensor:
-    """Start and finish a step with two drafts, for rows whose budgets and guesses differ."""
+    """Start and finish a step with two drafts, for rows whose budgets and drafts differ."""
     recent = (row[:, None] + torch.arange(CONTEXT, device=row.device)) % 7
     state = DecodeState(
         seeds=row % 2,
@@ -81,25 +119,25 @@ def _decode_step(row: Tensor) -> Tensor:
         page_table=recent.int(),
         tokens=torch.zeros_like(recent),
         logprobs=torch.zeros_like(recent, dtype=torch.float32),
-        tallies=row.new_zeros(len(row), 3),
+        draft_counts=row.new_zeros(len(row), 3),
     )
-    guesses, drawn = recent[:, :2] % 5, recent[:, :3].contiguous()
-    started = start_step(state, guesses, 3, page_size=4, spare_page=9, limit=6)
-    is_stop, is_void = torch.arange(7, device=row.device) == 3, row.new_zeros(1, dtype=torch.int32)
-    finish_step(state, guesses, drawn, drawn.float(), is_stop, is_void)
-    parts = (*started, state.written, state.budgets, state.recent, state.tallies)
+    drafts, sampled = recent[:, :2] % 5, recent[:, :3].contiguous()
+    started = start_step(state, drafts, 3, page_size=4, padding_page=9, max_positions=6)
+    is_stop, discard = torch.arange(7, device=row.device) == 3, row.new_zeros(1, dtype=torch.int32)
+    finish_step(state, drafts, sampled, sampled.float(), is_stop, discard)
+    parts = (*started, state.written, state.budgets, state.recent, state.draft_counts)
     return torch.cat([part.view(len(row), -1).float() for part in parts], 1)
 
 
-def _drafts(inputs: Inputs) -> Forward:
-    """Each row guesses the rest of a text that the table has seen, and one token past its end."""
+def _ngram_case(inputs: Inputs) -> Forward:
+    """Each row drafts the rest of a text that the table has seen, and one token past its end."""
     rows, known = inputs.rows, 2
     keys = np.arange(rows)
     texts = np.random.default_rng(0).integers(_VOCABULARY, size=(rows, CONTEXT + known))
     table = torch.zeros(1 << 16, dtype=torch.int64, device=inputs.device)
     add_ngrams(table, keys, texts, np.full(rows, known), stamp=1)
-    own_keys = torch.tensor(keys, device=inputs.device)
+    device_keys = torch.tensor(keys, device=inputs.device)
     recent = torch.tensor(texts[:, :CONTEXT].tolist(), device=inputs.device)
     return Forward(
-        "n-gram drafts", lambda n: guess_tokens(table, own_keys[:n], recent[:n], known + 1), rows
+        "n-gram drafts", lambda n: guess_tokens(table, device_keys[:n], recent[:n], known + 1), rows
     )

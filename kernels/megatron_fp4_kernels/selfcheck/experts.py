@@ -1,4 +1,4 @@
-"""The cases of the experts: their GEMMs, what lies between those, and the ranks' messages."""
+"""The experts' self-check cases: the quantiser, dispatch messages, GEMMs, SwiGLU and combine."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -24,10 +24,11 @@ _EXPERTS = 4
 
 
 def order_sensitive(x: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """GEMM operands, [rows, K] and [..., N, K], whose product shows the order of its sums.
+    """Adjust `x` [rows, K] and `matrices` [..., N, K] so that their product shows its sum's order.
 
-    Rounding to BF16 hides most changes of order, and sums of NVFP4 products are often exact. So
-    the blocks get unlike sizes, and every other output cancels, which leaves only its rounding.
+    Rounding to BF16 hides most changes of order, and sums of NVFP4 products are often exact. So the
+    blocks get very different magnitudes, and every other output cancels to zero, which leaves only
+    its rounding error.
     """
     half = x.shape[1] // (2 * BLOCK) * BLOCK
     block = torch.arange(x.shape[1], device=x.device) // BLOCK
@@ -58,7 +59,7 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
     def gemm(fp4_weights: bool, fp4_rows: bool, count: int, is_short: bool = False) -> Tensor:
         weights = packed(kernel_path(device), fp4_rows) if fp4_weights else matrices
         operand = quantize(tokens[:count]) if fp4_rows else tokens[:count]
-        # A decode step's short tiles, against the tall ones of the whole batch.
+        # Partial batches take a decode step's short tiles, and the full batch takes tall ones.
         expected_rows = 1 if is_short and count < rows else None
         grouping = group_by_expert(ids[:count], _EXPERTS, expected_rows=expected_rows)
         return grouped_gemm(operand, weights, grouping, gather=True)[grouping.positions]
@@ -82,12 +83,12 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
 
     def activation_backward() -> list[Tensor]:
         weights, grouping = route_weights[:, :1].contiguous(), group_by_expert(ids, _EXPERTS)
-        found = swiglu_backward(activation_grad, gate_up, quantize(activation), weights, grouping)
-        return [found.gate_up, found.weights, found.weighted_hidden]
+        grads = swiglu_backward(activation_grad, gate_up, quantize(activation), weights, grouping)
+        return [grads.gate_up, grads.weights, grads.weighted_hidden]
 
     yield Forward("quantiser", lambda n: dequantize(quantize(x[:n])), rows)
-    yield Forward("NVFP4 messages", lambda n: _there_and_back(quantize(x[:n]), ids[:n]), rows)
-    yield Forward("BF16 messages", lambda n: _there_and_back(x[:n], ids[:n]), rows)
+    yield Forward("NVFP4 messages", lambda n: _dispatch_and_return(quantize(x[:n]), ids[:n]), rows)
+    yield Forward("BF16 messages", lambda n: _dispatch_and_return(x[:n], ids[:n]), rows)
     yield Forward("W4A4 expert GEMM", partial(gemm, True, True), rows)
     yield Forward("W4A4 expert GEMM for decode", partial(gemm, True, True, is_short=True), rows)
     yield Forward("W4A16 expert GEMM", partial(gemm, True, False), rows)
@@ -101,8 +102,8 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
     yield Forward("combine", lambda n: combine(x, positions[:n], route_weights[:n]), rows)
 
 
-def _there_and_back(sent: Tensor | Quantized, ids: Tensor) -> Tensor:
-    """Each token goes to the one rank that there is, in both ways, and its values come back."""
+def _dispatch_and_return(sent: Tensor | Quantized, ids: Tensor) -> Tensor:
+    """Send each token to a single rank and back, through the padded and the exact exchange."""
     routes = plan_routes(ids, _EXPERTS, 1)
     exact = pack_routed(sent, ids, _EXPERTS, routes)
     padded = pack_tokens(sent, ids, _EXPERTS, len(ids), ids.new_zeros(1))

@@ -1,1 +1,1 @@
-"""From logits to sampled tokens and log-probs."""
+"""Operators over the vocabulary: log-probs, sampling, and n-gram drafts."""

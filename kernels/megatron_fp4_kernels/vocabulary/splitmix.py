@@ -1,4 +1,4 @@
-"""SplitMix64 as a hash of a key and a counter, the same on the host and in kernels."""
+"""SplitMix64 as a hash of a key and a counter, with equal results in NumPy and in kernels."""
 
 import numpy as np
 import triton
@@ -20,7 +20,7 @@ def mix_on_host(key: ArrayLike, counter: ArrayLike) -> NDArray[np.uint64]:
 
 @triton.jit
 def mix(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
-    """`key` has 64 bits, and the result is uint64."""
+    """Hash a 64-bit `key` and an integer `counter` to a uint64."""
     x = key.to(tl.uint64, bitcast=True) + (counter + 1).to(tl.uint64) * _STEP
     x = (x ^ x >> 30) * _FIRST
     x = (x ^ x >> 27) * _SECOND

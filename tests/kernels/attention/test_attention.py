@@ -9,6 +9,7 @@ from megatron_fp4_kernels.attention import (
     PagedCache,
     Sequences,
     append_to_cache,
+    decode_tiling,
     launch,
     packed_attention,
     paged_attention,
@@ -16,15 +17,15 @@ from megatron_fp4_kernels.attention import (
 )
 from megatron_fp4_kernels.formats.fp8_kv import round_keys_and_values
 from megatron_fp4_kernels.runtime.kernel_path import KernelPath, using_path
-from megatron_fp4_kernels.runtime.tiles import KEY_SEGMENT
+from megatron_fp4_kernels.runtime.sizes import KEY_SEGMENT
 from tests.support.numbers import (
     BF16_ROUNDING,
     DEVICE,
     GPU,
     assert_gradients_match,
+    float64_leaf,
     randn,
     relative_error,
-    wide,
 )
 
 LENGTHS = [1, 150, 64, 37] + [1100] * GPU
@@ -32,7 +33,7 @@ HEADS = [(2, 3, 16), (1, 1, 32)] + [(4, 8, 128), (8, 2, 64)] * GPU
 PAGE = 128
 
 
-def stock_attention(qkv, scale):
+def sdpa_attention(qkv, scale):
     outputs = []
     for part in qkv.split(LENGTHS):
         q, k, v = part.permute(1, 2, 0, 3).split((part.shape[2] - 2, 1, 1), 1)
@@ -42,30 +43,31 @@ def stock_attention(qkv, scale):
 
 
 def poisoned_cache(kv_heads, head_dim, fp8=False):
-    most = -(-max(LENGTHS) // PAGE)
-    shape = (2, len(LENGTHS) * most, kv_heads, PAGE, head_dim)
+    """Return a cache with shuffled pages, full of NaN, so that reading an unused slot shows."""
+    max_pages = -(-max(LENGTHS) // PAGE)
+    shape = (2, len(LENGTHS) * max_pages, kv_heads, PAGE, head_dim)
     keys, values = torch.full(shape, torch.nan).to(
         DEVICE, torch.float8_e4m3fn if fp8 else torch.bfloat16
     )
     scales = torch.full((len(keys), kv_heads, 2, PAGE), torch.nan, device=DEVICE)
-    pages = torch.randperm(len(keys), dtype=torch.int32).view(-1, most).to(DEVICE)
+    pages = torch.randperm(len(keys), dtype=torch.int32).view(-1, max_pages).to(DEVICE)
     addresses = torch.tensor([part.data_ptr() for part in (keys, values, scales)], device=DEVICE)
     return PagedCache(keys, values, addresses, pages, scales if fp8 else None)
 
 
 def decode_step(qkv, cache, kv_lengths):
-    """The sequences of a decode step over `qkv`, in which each has equally many tokens."""
-    each = len(qkv) // len(kv_lengths)
+    """Return the `Sequences` of a decode step over `qkv`, with equally many tokens in each."""
+    query_length = len(qkv) // len(kv_lengths)
     pages = cache.pages.cpu().numpy()
-    jobs = torch.from_numpy(
-        plan_jobs(pages, np.array(kv_lengths), each, qkv.shape[2] - 2, PAGE, programs=1)
-    )
-    cu_seqlens = Sequences.whole([each] * len(kv_lengths), DEVICE).cu_seqlens
+    tiling = decode_tiling(DEVICE, 1, qkv.shape[2] - 2, qkv.shape[3], cache.is_fp8)
+    tiling = tiling._replace(programs=1)
+    jobs = torch.from_numpy(plan_jobs(pages, np.array(kv_lengths), query_length, PAGE, tiling))
+    cu_seqlens = Sequences.whole([query_length] * len(kv_lengths), DEVICE).cu_seqlens
     return Sequences(cu_seqlens, None, torch.tensor(kv_lengths).int().to(DEVICE), jobs.to(DEVICE))
 
 
 def run_chunk(qkv, cache, begins, ends, scale, decode=False):
-    """Append and attend positions `begins` to `ends` of each sequence; also give their tokens."""
+    """Cache positions `begins` to `ends` of each sequence; return their output and indices."""
     ranges = [torch.arange(begin, end) for begin, end in zip(begins, ends, strict=True)]
     lengths = [len(positions) for positions in ranges]
     sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(DEVICE)
@@ -81,20 +83,18 @@ def run_chunk(qkv, cache, begins, ends, scale, decode=False):
 
 
 @pytest.mark.parametrize(("kv_heads", "q_heads_per_kv", "head_dim"), HEADS)
-def test_values_and_gradients_agree_with_float64(path, kv_heads, q_heads_per_kv, head_dim):
+def test_output_and_gradients_match_float64_sdpa(path, kv_heads, q_heads_per_kv, head_dim):
     qkv = randn(sum(LENGTHS), kv_heads, q_heads_per_kv + 2, head_dim).requires_grad_()
-    leaf, scale = wide(qkv), head_dim**-0.5
-    out, expected = (
-        packed_attention(qkv, Sequences.whole(LENGTHS, DEVICE), scale),
-        stock_attention(leaf, scale),
-    )
+    leaf, scale = float64_leaf(qkv), head_dim**-0.5
+    out = packed_attention(qkv, Sequences.whole(LENGTHS, DEVICE), scale)
+    expected = sdpa_attention(leaf, scale)
     assert relative_error(out, expected) < BF16_ROUNDING
     assert_gradients_match(out, [qkv], expected, [leaf])
 
 
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 @pytest.mark.parametrize(("kv_heads", "q_heads_per_kv", "head_dim"), HEADS)
-def test_chunked_prefill_and_decode_have_the_packed_bits(
+def test_chunked_prefill_and_decode_equal_packed_attention(
     path, kv_heads, q_heads_per_kv, head_dim, fp8
 ):
     qkv, scale = randn(sum(LENGTHS), kv_heads, q_heads_per_kv + 2, head_dim), head_dim**-0.5
@@ -112,19 +112,19 @@ def test_chunked_prefill_and_decode_have_the_packed_bits(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
-def test_so_does_the_portable_decode_on_a_card_that_has_its_own(monkeypatch, fp8):
+def test_portable_decode_equals_packed_attention_on_hopper_too(monkeypatch, fp8):
     monkeypatch.setattr(launch, "is_hopper", lambda device: False)
-    test_chunked_prefill_and_decode_have_the_packed_bits(None, 4, 8, 128, fp8)
+    test_chunked_prefill_and_decode_equal_packed_attention(None, 4, 8, 128, fp8)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
-def test_so_do_heads_of_256(fp8):
-    test_chunked_prefill_and_decode_have_the_packed_bits(None, 2, 8, 256, fp8)
+def test_prefill_and_decode_equal_packed_attention_at_head_dim_256(fp8):
+    test_chunked_prefill_and_decode_equal_packed_attention(None, 2, 8, 256, fp8)
 
 
 @pytest.mark.parametrize("lengths", [[1], None], ids=["prefill", "decode"])
-def test_padding_gets_zeros_whatever_the_memory_held(monkeypatch, path, lengths):
+def test_padding_rows_are_zero_even_in_uninitialised_memory(monkeypatch, path, lengths):
     qkv, cache = randn(3, 1, 3, 16), poisoned_cache(1, 16)
     append_to_cache(qkv[:1], cache, cache.pages[0, :1], cache.pages.new_zeros(1))
     one = Sequences.whole([1], DEVICE)
@@ -135,9 +135,9 @@ def test_padding_gets_zeros_whatever_the_memory_held(monkeypatch, path, lengths)
     assert not out[1:].any()
 
 
-def test_drafts_and_a_shared_prompt_have_the_packed_bits_across_segment_edges(path):
+def test_decode_with_drafts_and_a_shared_prompt_equals_packed_attention_across_segments(path):
     """Three responses to one prompt of a whole segment, with four tokens each in one step."""
-    each, (kv_heads, q_heads_per_kv, head_dim) = 4, (4, 8, 128) if GPU else (1, 1, 16)
+    query_length, (kv_heads, q_heads_per_kv, head_dim) = 4, (4, 8, 128) if GPU else (1, 1, 16)
     lengths = [KEY_SEGMENT + 4, 2 * KEY_SEGMENT + 2, KEY_SEGMENT + 70]
     prompt = randn(KEY_SEGMENT, kv_heads, q_heads_per_kv + 2, head_dim)
     texts = [torch.cat((prompt, randn(n - KEY_SEGMENT, *prompt.shape[1:]))) for n in lengths]
@@ -152,21 +152,41 @@ def test_drafts_and_a_shared_prompt_have_the_packed_bits_across_segment_edges(pa
     pages[:, : KEY_SEGMENT // PAGE] = pages[0, : KEY_SEGMENT // PAGE].clone()
     addresses = torch.tensor([keys.data_ptr(), values.data_ptr(), 0], device=DEVICE)
     cache = PagedCache(keys, values, addresses, pages)
-    for text, own in zip(texts, pages, strict=True):
+    for text, text_pages in zip(texts, pages, strict=True):
         position = torch.arange(len(text), device=DEVICE)
         with using_path(KernelPath.REFERENCE):
-            append_to_cache(text, cache, own[position // PAGE], position % PAGE)
-    qkv = torch.cat([text[-each:] for text in texts])
+            append_to_cache(text, cache, text_pages[position // PAGE], position % PAGE)
+    qkv = torch.cat([text[-query_length:] for text in texts])
     step = decode_step(qkv, cache, lengths)
     assert torch.equal(
-        paged_attention(qkv, step, 0.2, cache), torch.cat([p[-each:] for p in packed])
+        paged_attention(qkv, step, 0.2, cache), torch.cat([p[-query_length:] for p in packed])
     )
-    # The prompt's keys are read for as many tokens at a time as a job can take.
+    # Tokens that share the prompt share its jobs, up to 64 rows in each.
     assert (step.jobs[1:, 0] == 0).sum() == -(-len(qkv) * q_heads_per_kv // 64)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("query_length", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("q_heads_per_kv", [1, 8, 12, 32, 40])
+def test_fp8_decode_equals_packed_attention_at_every_tile_height(q_heads_per_kv, query_length):
+    """Rows of very different scales, in a cache whose unwritten codes and scales are NaN."""
+    qkv = randn(sum(LENGTHS), 2, q_heads_per_kv + 2, 128)
+    qkv = round_keys_and_values(qkv * 2.0 ** torch.randint(-9, 3, qkv.shape).to(qkv))
+    packed = packed_attention(qkv, Sequences.whole(LENGTHS, DEVICE), 0.2)
+    cache = poisoned_cache(2, 128, fp8=True)
+    run_chunk(qkv, cache, [0] * len(LENGTHS), LENGTHS, 0.2)
+    starts = np.cumsum([0, *LENGTHS])
+    # The first sequence is padding, and the last one's tokens straddle a segment's edge.
+    kv_lengths = [0, 150, 64, 37, 2 * KEY_SEGMENT + 2]
+    ends = (starts[:-1] + kv_lengths)[:, None]
+    tokens = torch.from_numpy(ends + np.arange(-query_length, 0)).flatten().to(DEVICE)
+    out = paged_attention(qkv[tokens], decode_step(qkv[tokens], cache, kv_lengths), 0.2, cache)
+    assert torch.equal(out[query_length:], packed[tokens[query_length:]])
+    assert not out[:query_length].any()
+
+
 @pytest.mark.parametrize(("kv_heads", "q_heads_per_kv", "head_dim"), HEADS[:: 2 - GPU])
-def test_a_prefix_that_is_packed_once_gives_the_bits_and_the_gradient_of_its_copies(
+def test_shared_prefix_gives_the_output_and_gradient_of_copied_prefixes(
     path, kv_heads, q_heads_per_kv, head_dim
 ):
     lengths = [5, 640 if GPU else 128, 70, 1, 450 if GPU else 9, 128, 3, 2]
@@ -174,38 +194,38 @@ def test_a_prefix_that_is_packed_once_gives_the_bits_and_the_gradient_of_its_cop
     qkv = randn(sum(lengths), kv_heads, q_heads_per_kv + 2, head_dim).requires_grad_()
     out = packed_attention(qkv, Sequences.whole(lengths, DEVICE, prefixes), 0.2)
 
-    def copied(qkv):
+    def with_prefixes_copied(qkv):
         parts = [*qkv.split(lengths), qkv[:0]]
-        texts = [torch.cat((parts[prefix], parts[own])) for own, prefix in enumerate(prefixes)]
+        texts = [torch.cat((parts[prefix], parts[index])) for index, prefix in enumerate(prefixes)]
         sizes = [len(text) for text in texts]
         outs = packed_attention(torch.cat(texts), Sequences.whole(sizes, DEVICE), 0.2).split(sizes)
-        return torch.cat([whole[-own:] for whole, own in zip(outs, lengths, strict=True)])
+        return torch.cat([out[-length:] for out, length in zip(outs, lengths, strict=True)])
 
-    assert torch.equal(out, copied(qkv))
+    assert torch.equal(out, with_prefixes_copied(qkv))
     with using_path(KernelPath.REFERENCE):
-        expected = copied(leaf := wide(qkv))
+        expected = with_prefixes_copied(leaf := float64_leaf(qkv))
     assert_gradients_match(out, [qkv], expected, [leaf])
 
 
-def test_a_head_keeps_its_bits_on_a_rank_that_holds_fewer(path):
+def test_a_heads_output_does_not_depend_on_the_other_heads(path):
     qkv, sequences = randn(sum(LENGTHS), 2, 6, 32), Sequences.whole(LENGTHS, DEVICE)
-    share = packed_attention(qkv[:, 1:, 2:].contiguous(), sequences, 0.2)
-    assert torch.equal(share, packed_attention(qkv, sequences, 0.2)[:, 1:, 2:])
+    subset = packed_attention(qkv[:, 1:, 2:].contiguous(), sequences, 0.2)
+    assert torch.equal(subset, packed_attention(qkv, sequences, 0.2)[:, 1:, 2:])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [[130, 64, 1, 257] * 20, [2500, 3]], ids=["many", "long"])
 @pytest.mark.parametrize(("kv_heads", "q_heads_per_kv", "head_dim"), HEADS)
-def test_the_cards_own_kernels_repeat_and_match_the_portable_ones(
+def test_hopper_kernels_are_deterministic_and_match_the_portable_kernels(
     monkeypatch, lengths, kv_heads, q_heads_per_kv, head_dim
 ):
     qkv = randn(sum(lengths), kv_heads, q_heads_per_kv + 2, head_dim)
-    qkv[-lengths[-1] :] = torch.nan  # It must not reach the sequence before it.
-    grad, sound = randn(len(qkv), kv_heads, q_heads_per_kv, head_dim), slice(-lengths[-1])
+    qkv[-lengths[-1] :] = torch.nan  # The NaNs must not leak into the previous sequence.
+    grad, finite = randn(len(qkv), kv_heads, q_heads_per_kv, head_dim), slice(-lengths[-1])
 
     def run():
         out = packed_attention(qkv.requires_grad_(), Sequences.whole(lengths, DEVICE), 0.1)
-        return out[sound], torch.autograd.grad(out, qkv, grad)[0][sound]
+        return out[finite], torch.autograd.grad(out, qkv, grad)[0][finite]
 
     out, qkv_grad = run()
     assert all(map(torch.equal, run(), (out, qkv_grad)))

@@ -11,7 +11,7 @@ from tests.support.numbers import DEVICE, GPU, randn
 
 @st.composite
 def matrices(draw):
-    """Gaussian, heavy-tailed, sparse or tie-ridden BF16 rows, from subnormal to huge."""
+    """Draw BF16 rows that are Gaussian, heavy-tailed, sparse or full of ties, at any magnitude."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
     shape = (64 if GPU else 3, draw(st.sampled_from([16, 48, 256, 768])))
     x = torch.randn(shape, generator=generator)
@@ -63,7 +63,7 @@ def test_a_weight_matrix_quantises_as_modelopt_does(fp4_path, x):
 
 @settings(max_examples=300 if GPU else 40)
 @given(matrices())
-def test_the_kernel_equals_the_reference(fp4_path, x):
+def test_the_quantiser_kernel_equals_the_reference_bit_for_bit(fp4_path, x):
     expected, actual = quantize_reference(x), quantize(x.to(DEVICE))
     assert_same(actual, expected.codes, expected.scales, expected.global_scale)
     assert torch.equal(unpack(actual).cpu(), unpack_reference(expected))
@@ -71,7 +71,7 @@ def test_the_kernel_equals_the_reference(fp4_path, x):
 
 
 @pytest.mark.parametrize("shape", [(2, 40, 48), (2, 72, 256)])
-def test_packed_weights_hold_what_the_reference_gives(fp4_path, shape):
+def test_packed_weights_load_and_unpack_to_the_reference_quantisation(fp4_path, shape):
     x = randn(*shape) * (randn(*shape[:2], 1) * 4).exp()
     weights = empty_weights(shape, DEVICE, fp4_activations=True)
     weights.quantize_from(x)
@@ -82,7 +82,7 @@ def test_packed_weights_hold_what_the_reference_gives(fp4_path, shape):
 
 
 @pytest.mark.parametrize(("first", "second"), [(0.0, 0.1), (1.0, 1e-6), (0.0, 0.0)])
-def test_empty_and_tiny_blocks_get_positive_scales(fp4_path, first, second):
+def test_all_zero_and_tiny_blocks_get_positive_scales(fp4_path, first, second):
     x = torch.tensor([[first] * 16 + [second] * 16], device=DEVICE).bfloat16()
     rows = quantize(x)
     assert (rows.scales.float() > 0).all()
@@ -91,21 +91,21 @@ def test_empty_and_tiny_blocks_get_positive_scales(fp4_path, first, second):
     assert (dequantize(rows)[x == 0] == 0).all()
 
 
-def test_gate_and_up_share_one_outer_scale(fp4_path):
+def test_gate_and_up_share_one_global_scale(fp4_path):
     gate_up = torch.cat((torch.full((16, 32), 0.01), torch.full((16, 32), 0.1))).bfloat16()
     weights = empty_weights((1, 32, 32), DEVICE, fp4_activations=True)
     weights.quantize_from(gate_up[None].to(DEVICE))
     assert weights.load().global_scale.unique().tolist() == [float(gate_up.max().float() / 2688)]
 
 
-def test_a_row_keeps_its_codes_beside_a_much_larger_one(fp4_path):
+def test_a_rows_codes_do_not_depend_on_a_much_larger_row_in_the_batch(fp4_path):
     row = randn(1, 64)
-    alone, beside = quantize(row), quantize(torch.cat((row, row * 1000)))
-    assert torch.equal(alone.codes[0], beside.codes[0])
-    assert torch.equal(dequantize(alone)[0], dequantize(beside)[0])
+    alone, batched = quantize(row), quantize(torch.cat((row, row * 1000)))
+    assert torch.equal(alone.codes[0], batched.codes[0])
+    assert torch.equal(dequantize(alone)[0], dequantize(batched)[0])
 
 
-def test_a_nan_is_not_quantised_away(fp4_path):
+def test_a_nan_propagates_to_its_rows_global_scale(fp4_path):
     x = randn(2, 32)
     x[0, 5] = torch.nan
     assert quantize(x).global_scale.isnan().tolist() == [True, False]

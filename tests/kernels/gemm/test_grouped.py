@@ -20,26 +20,27 @@ from megatron_fp4_kernels.selfcheck import order_sensitive
 from tests.support.numbers import BF16_ROUNDING, DEVICE, GPU, randn, relative_error
 
 COUNTS = [1, 15, 0, 17, 129, 0]
-SPARE = 30
+PADDING_SLOTS = 30
 SHAPES = [(48, 80), (1536, 2048), (2048, 768)] if GPU else [(272, 144)]
 
 
 def ragged_ids():
     ids = torch.arange(len(COUNTS)).repeat_interleave(torch.tensor(COUNTS))
-    ids = torch.cat((ids, torch.full((SPARE,), -1)))
+    ids = torch.cat((ids, torch.full((PADDING_SLOTS,), -1)))
     return ids[torch.randperm(len(ids))].view(-1, 2).to(DEVICE, torch.int32)
 
 
-def groups_with_tiles_of(ids, mean_rows):
+def grouping_for(ids, mean_rows):
+    """Group `ids` with the tile height that `mean_rows` rows an expert would get."""
     return group_by_expert(ids, len(COUNTS), expected_rows=mean_rows * len(COUNTS))
 
 
-def exact(rows):
+def dequantize64(rows):
     return unpack_reference(rows).double() * rows.global_scale.double()[:, None]
 
 
 def operands(recipe, x, matrices):
-    """What the GEMM takes under `recipe`, and the same in float64."""
+    """Return the GEMM's operands under `recipe`, and then their values in float64."""
     if recipe == "bf16":
         return x, matrices, x.double(), matrices.double()
     weights = empty_weights(matrices.shape, DEVICE, fp4_activations=recipe == "w4a4")
@@ -47,11 +48,11 @@ def operands(recipe, x, matrices):
         matrices.shape[1]
     )
     weights.store(quantize_reference(matrices.flatten(0, 1), global_scale))
-    wide_weights = exact(weights.load()).view(matrices.shape)
+    weights64 = dequantize64(weights.load()).view(matrices.shape)
     if recipe == "w4a16":
-        return x, weights, x.double(), wide_weights
+        return x, weights, x.double(), weights64
     rows = quantize_reference(x)
-    return replace(rows, unpacked=unpack_reference(rows)), weights, exact(rows), wide_weights
+    return replace(rows, unpacked=unpack_reference(rows)), weights, dequantize64(rows), weights64
 
 
 def per_expert(rows, matrices):
@@ -74,30 +75,30 @@ def test_grouping_sorts_slots_stably_by_expert(path, tokens, top_k, experts):
 @pytest.mark.parametrize("gather", [False, True])
 @pytest.mark.parametrize("recipe", ["w4a4", "w4a16", "bf16"])
 @pytest.mark.parametrize(("columns", "depth"), SHAPES)
-def test_every_tile_gives_the_same_bits_and_agrees_with_float64(
+def test_grouped_gemm_gives_the_same_bits_at_every_tile_height_and_matches_float64(
     monkeypatch, fp4_path, columns, depth, recipe, gather
 ):
-    ids, real = ragged_ids(), sum(COUNTS)
+    ids, valid_rows = ragged_ids(), sum(COUNTS)
     x = randn(len(ids) if gather else ids.numel(), depth)
     x, matrices = order_sensitive(x, randn(len(COUNTS), columns, depth))
-    x[real:] = torch.nan
-    x, weights, wide_x, wide_weights = operands(recipe, x, matrices)
+    x[valid_rows:] = torch.nan
+    x, weights, x64, weights64 = operands(recipe, x, matrices)
     outputs = []
     for mean_rows in (8, 16, 32, 200) if GPU else (8, 32, 200):
-        grouping = groups_with_tiles_of(ids, mean_rows)
-        outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:real])
-    if GPU:  # Hopper takes its own kernels for most tiles, so run the portable ones too.
+        grouping = grouping_for(ids, mean_rows)
+        outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:valid_rows])
+    if GPU:  # Hopper uses its own kernels for most tiles, so run the portable ones too.
         monkeypatch.setattr("megatron_fp4_kernels.gemm.grouped.is_hopper", lambda device: False)
         for mean_rows in (8, 32, 200):
-            grouping = groups_with_tiles_of(ids, mean_rows)
-            outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:real])
-    expected = per_expert(wide_x[grouping.tokens] if gather else wide_x, wide_weights.mT)
+            grouping = grouping_for(ids, mean_rows)
+            outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:valid_rows])
+    expected = per_expert(x64[grouping.tokens] if gather else x64, weights64.mT)
     assert relative_error(outputs[0], expected) < BF16_ROUNDING / 2
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
 
 @pytest.mark.parametrize("recipe", ["w4a4", "bf16"])
-def test_scattered_rows_have_the_same_bits_at_their_targets(path, recipe):
+def test_scatter_moves_rows_to_their_targets_without_changing_bits(path, recipe):
     ids, (columns, depth) = ragged_ids(), SHAPES[-1]
     x, weights, *_ = operands(recipe, randn(ids.numel(), depth), randn(len(COUNTS), columns, depth))
     targets = torch.randperm(ids.numel(), dtype=torch.int32).view_as(ids).to(DEVICE)
@@ -108,10 +109,10 @@ def test_scattered_rows_have_the_same_bits_at_their_targets(path, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["w4a4", "w4a16", "bf16"])
-def test_the_order_sensitive_operands_show_a_change_of_order(recipe):
+def test_order_sensitive_operands_reveal_a_changed_reduction_order(recipe):
     x, matrices = order_sensitive(randn(8, 512), randn(1, 32, 512))
-    *_, wide_x, wide_weights = operands(recipe, x, matrices)
-    products = wide_x[:, None] * wide_weights[0]
+    *_, x64, weights64 = operands(recipe, x, matrices)
+    products = x64[:, None] * weights64[0]
 
     def summed_in_groups_of(size):
         total = torch.zeros(8, 32, device=DEVICE)
@@ -126,17 +127,17 @@ def test_the_order_sensitive_operands_show_a_change_of_order(recipe):
 @pytest.mark.parametrize("recipe", ["w4a4", "bf16", "fp8"])
 @pytest.mark.parametrize(("columns", "depth"), SHAPES)
 def test_the_input_gradient_agrees_with_float64(path, columns, depth, recipe, gather):
-    ids, real = ragged_ids(), sum(COUNTS)
-    grouping = groups_with_tiles_of(ids, 200 if gather else 32)
+    ids, valid_rows = ragged_ids(), sum(COUNTS)
+    grouping = grouping_for(ids, 200 if gather else 32)
     grad = randn(len(ids) if gather else grouping.rows, columns)
     grad *= (randn(len(grad), 1) * 3 - 20).exp()
-    _, weights, _, wide_weights = operands(recipe, grad, randn(len(COUNTS), columns, depth))
-    grad[real:] = torch.nan
-    expected = per_expert((grad[grouping.tokens] if gather else grad).double(), wide_weights)
+    _, weights, _, weights64 = operands(recipe, grad, randn(len(COUNTS), columns, depth))
+    grad[valid_rows:] = torch.nan
+    expected = per_expert((grad[grouping.tokens] if gather else grad).double(), weights64)
     actual = input_gradient(
         to_fp8(grad) if recipe == "fp8" else grad, weights, grouping, gather=gather
     )
-    errors = (actual[:real] - expected).norm(dim=1) / expected.norm(dim=1)
+    errors = (actual[:valid_rows] - expected).norm(dim=1) / expected.norm(dim=1)
     # Three mantissa bits round by 2.6% on average, and both operands are rounded.
     assert errors.max() < (0.06 if recipe == "fp8" else BF16_ROUNDING)
     assert errors.mean() < (0.04 if recipe == "fp8" else BF16_ROUNDING / 2)
@@ -144,15 +145,17 @@ def test_the_input_gradient_agrees_with_float64(path, columns, depth, recipe, ga
 
 @pytest.mark.parametrize("gather_x", [False, True])
 @pytest.mark.parametrize(("columns", "depth"), SHAPES)
-def test_the_weight_gradient_agrees_with_float64_and_ignores_spare_rows(
+def test_the_weight_gradient_agrees_with_float64_and_ignores_padding_rows(
     path, columns, depth, gather_x
 ):
-    ids, real = ragged_ids(), sum(COUNTS)
-    grouping = groups_with_tiles_of(ids, 200)
+    ids, valid_rows = ragged_ids(), sum(COUNTS)
+    grouping = grouping_for(ids, 200)
     by_token, by_row = randn(len(ids), depth), randn(grouping.rows, columns)
-    by_row[real:] = torch.nan
-    wide = (part[:real].double().split(COUNTS) for part in (by_row, by_token[grouping.tokens]))
-    expected = torch.stack([left.T @ right for left, right in zip(*wide, strict=True)])
+    by_row[valid_rows:] = torch.nan
+    parts64 = (
+        part[:valid_rows].double().split(COUNTS) for part in (by_row, by_token[grouping.tokens])
+    )
+    expected = torch.stack([left.T @ right for left, right in zip(*parts64, strict=True)])
     grad, x = (by_row, by_token) if gather_x else (by_token, by_row)
     total = torch.ones(len(COUNTS), grad.shape[1], x.shape[1], device=DEVICE)
     weight_gradient(total, grad, x, grouping, gather_x=gather_x)

@@ -2,14 +2,19 @@ import pytest
 import torch
 
 from megatron_fp4_kernels.gemm.linear import linear
-from megatron_fp4_kernels.runtime import tiles
+from megatron_fp4_kernels.gemm.reference import float64_linear
+from megatron_fp4_kernels.gemm.streamed import streamed_gemm
+from megatron_fp4_kernels.gemm.tiled import tiled_gemm
+from megatron_fp4_kernels.runtime.tiles import tuning
+from megatron_fp4_kernels.selfcheck import order_sensitive
 from tests.support.numbers import (
     BF16_ROUNDING,
+    DEVICE,
     GPU,
     assert_gradients_match,
+    float64_leaf,
     randn,
     relative_error,
-    wide,
 )
 
 SHAPES = [(6, 48), (272, 80)] + [(5120, 2048), (2048, 4096), (128, 2048)] * GPU
@@ -17,25 +22,45 @@ SHAPES = [(6, 48), (272, 80)] + [(5120, 2048), (2048, 4096), (128, 2048)] * GPU
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("columns", "depth"), SHAPES)
-def test_a_row_has_the_same_bits_in_any_batch(path, columns, depth, dtype):
+def test_linear_gives_a_row_the_same_bits_at_any_batch_size(path, columns, depth, dtype):
     x, weight = randn(4100 if GPU else 70, depth), randn(columns, depth)
-    whole = linear(x, weight, dtype)
+    full_batch = linear(x, weight, dtype)
     tolerance = BF16_ROUNDING / 2 if dtype == torch.bfloat16 else 1e-5
-    assert relative_error(whole, x.double() @ weight.double().T) < tolerance
-    for rows in (1, 17, 64, 300):
-        assert torch.equal(linear(x[-rows:], weight, dtype), whole[-rows:])
+    assert relative_error(full_batch, x.double() @ weight.double().T) < tolerance
+    for rows in (1, 12, 17, 64, 128, 300):
+        assert torch.equal(linear(x[-rows:], weight, dtype), full_batch[-rows:])
 
 
-def test_the_tiled_kernel_has_the_streamed_kernels_bits(path, monkeypatch):
-    x, weight = randn(140, 80), randn(272, 80)
-    streamed = linear(x, weight, torch.float32)
-    monkeypatch.setattr(tiles.tuning(x.device), "dense", [])
-    assert torch.equal(linear(x, weight, torch.float32), streamed)
+def run_kernel(kernel, x, weight):
+    """Call one GEMM directly, whichever `linear` would choose at this shape."""
+    out = torch.full((len(x), len(weight)), torch.nan, device=DEVICE)
+    if kernel == "tiled":
+        tiled_gemm(x, weight[None], out)
+    elif kernel == "streamed":
+        streamed_gemm(x, weight[None], out, tuning(DEVICE).dense_tile(1, len(weight)))
+    else:
+        float64_linear(x, weight, out)
+    return out
 
 
-def test_gradients_agree_with_float64(path):
+@pytest.mark.parametrize("kernel", ["reference", "streamed", "tiled"])
+def test_each_gemm_equals_integer_arithmetic_where_fp32_is_exact(kernel):
+    x, weight = torch.randint(-255, 256, (140, 80)), torch.randint(-255, 256, (272, 80))
+    out = run_kernel(kernel, x.to(DEVICE, torch.bfloat16), weight.to(DEVICE, torch.bfloat16))
+    assert torch.equal(out.cpu(), (x @ weight.T).float())
+
+
+def test_the_tiled_and_the_streamed_kernel_sum_in_the_same_order():
+    x, weight = order_sensitive(randn(20, 336), randn(272, 336))
+    streamed = run_kernel("streamed", x, weight)
+    assert torch.equal(run_kernel("tiled", x, weight), streamed)
+    # Every other output would be 0 in exact arithmetic, so it holds only this order's rounding.
+    assert streamed[:, ::2].count_nonzero() > streamed[:, ::2].numel() / 10
+
+
+def test_linear_gradients_match_float64(path):
     x, weight = randn(20, 64).requires_grad_(), randn(48, 64).requires_grad_()
-    leaves = wide(x), wide(weight)
+    leaves = float64_leaf(x), float64_leaf(weight)
     assert_gradients_match(linear(x, weight), (x, weight), leaves[0] @ leaves[1].T, leaves)
 
 

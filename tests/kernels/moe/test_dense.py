@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from megatron_fp4_kernels.moe.dense import dense_grouping, dense_routes, dense_swiglu
 from megatron_fp4_kernels.moe.grouping import group_by_expert
 from megatron_fp4_kernels.runtime.kernel_path import KernelPath, using_path
-from tests.support.numbers import DEVICE, assert_gradients_match, randn, wide
+from tests.support.numbers import DEVICE, assert_gradients_match, float64_leaf, randn
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 70, 300])
-def test_the_dense_grouping_is_what_sorting_would_give(tokens):
+def test_dense_grouping_equals_group_by_expert(tokens):
     with using_path(KernelPath.BF16_CORES):
         sorted_ = group_by_expert(dense_routes(tokens, DEVICE)[1], 1)
     dense = dense_grouping(tokens, DEVICE)
@@ -20,7 +20,7 @@ def test_the_dense_grouping_is_what_sorting_would_give(tokens):
     assert dense.tiles.tolist() == [tile for tile in sorted_.tiles.tolist() if tile[2]]
 
 
-def test_routes_first_made_during_a_rollout_serve_training():
+def test_dense_routes_cached_in_inference_mode_can_be_used_in_training():
     with torch.inference_mode():
         made = (*dense_routes(5000, DEVICE), dense_grouping(5000, DEVICE).tiles)
     assert not any(tensor.is_inference() for tensor in made)
@@ -28,6 +28,6 @@ def test_routes_first_made_during_a_rollout_serve_training():
 
 def test_the_gradient_of_swiglu_agrees_with_float64(path):
     gate_up = randn(7, 96).requires_grad_()
-    leaf = wide(gate_up)
+    leaf = float64_leaf(gate_up)
     expected = F.silu(leaf[:, :48]) * leaf[:, 48:]
     assert_gradients_match(dense_swiglu(gate_up), [gate_up], expected, [leaf])

@@ -14,10 +14,10 @@ from tests.support.numbers import DEVICE, randn
 IDS = [[[0, 4, 5], [3, 1, 2], [5, 4, 3]], [[2, 1, 0], [1, 3, 0], [-1, -1, -1]]]
 
 
-def serve(messages, like, rank, first_expert, senders):
-    """The reply of a rank whose experts multiply by their id, split by the rank that it is for."""
-    own_experts = range(first_expert, first_expert + 3)
-    x, ids, targets = unpack_tokens(messages, like, 3, own_experts, senders)
+def run_experts(messages, like, rank, first_expert, senders):
+    """Run one rank's experts, which multiply by their id. Return its reply to each source rank."""
+    local_experts = range(first_expert, first_expert + 3)
+    x, ids, targets = unpack_tokens(messages, like, 3, local_experts, senders)
     if not torch.is_tensor(x):
         assert torch.equal(unpack(x), unpack_reference(x))
         x = dequantize(x)
@@ -27,27 +27,37 @@ def serve(messages, like, rank, first_expert, senders):
 
 
 def padded_exchange(tokens, ids, capacity=6):
-    """Each rank's returned rows and their index, and the overflow flag."""
+    """Return each rank's returned rows, its slots' indices in those, and the overflow flag."""
     overflow, senders = ids.new_zeros(1), ids.new_tensor([[3, capacity]] * 2)
-    sent = [pack_tokens(x, own, 3, capacity, overflow) for x, own in zip(tokens, ids, strict=True)]
+    sent = [
+        pack_tokens(x, rank_ids, 3, capacity, overflow)
+        for x, rank_ids in zip(tokens, ids, strict=True)
+    ]
     messages, indices = zip(*sent, strict=True)
-    replies = [serve(torch.cat(messages), tokens[0], rank, 3 * rank, senders) for rank in range(2)]
+    replies = [
+        run_experts(torch.cat(messages), tokens[0], rank, 3 * rank, senders) for rank in range(2)
+    ]
     return list(map(torch.cat, zip(*replies, strict=True))), indices, bool(overflow)
 
 
 def exact_exchange(tokens, ids):
-    routes = [exact_messages.plan_routes(own, 3, 2) for own in ids]
-    assert [each.counts.tolist() for each in routes] == [[[2, 3], [3, 6]], [[2, 5], [1, 1]]]
+    routes = [exact_messages.plan_routes(rank_ids, 3, 2) for rank_ids in ids]
+    assert [rank_routes.counts.tolist() for rank_routes in routes] == [
+        [[2, 3], [3, 6]],
+        [[2, 5], [1, 1]],
+    ]
     sent = [
-        exact_messages.pack_routed(x, own, 3, each)
-        for x, own, each in zip(tokens, ids, routes, strict=True)
+        exact_messages.pack_routed(x, rank_ids, 3, rank_routes)
+        for x, rank_ids, rank_routes in zip(tokens, ids, routes, strict=True)
     ]
     rows = copy_to_rows(ids[0].float(), sent[0].message_index, 5)
     assert torch.equal(rows, ids[0, [0, 1, 0, 1, 2]].float())
     assert sent[0].message_index.tolist() == [[0, 2, -1], [3, 1, -1], [4, -1, -1]]
     arriving = [(sent[0][0][:2], sent[1][0][:2]), (sent[0][0][2:5], sent[1][0][2:3])]
     replies = [
-        serve(torch.cat(parts), tokens[0], rank, 0, torch.stack([r.counts[rank] for r in routes]))
+        run_experts(
+            torch.cat(parts), tokens[0], rank, 0, torch.stack([r.counts[rank] for r in routes])
+        )
         for rank, parts in enumerate(arriving)
     ]
     return list(map(torch.cat, zip(*replies, strict=True))), [s.returned_index for s in sent], False
@@ -55,23 +65,23 @@ def exact_exchange(tokens, ids):
 
 @pytest.fixture
 def ids(monkeypatch):
-    monkeypatch.setattr(exact_messages, "_TOKENS_AT_ONCE", 2)
+    monkeypatch.setattr(exact_messages, "_TOKENS_PER_PROGRAM", 2)
     return torch.tensor(IDS, dtype=torch.int32, device=DEVICE)
 
 
 @pytest.mark.parametrize("exchange", [padded_exchange, exact_exchange])
 @pytest.mark.parametrize("fp4", [False, True], ids=["bf16", "nvfp4"])
-def test_each_slot_gets_its_experts_row_back(path, ids, fp4, exchange):
+def test_dispatch_and_return_give_each_slot_its_experts_output(path, ids, fp4, exchange):
     tokens = [quantize(x) if fp4 else x for x in randn(2, 3, 48)]
     returned, indices, overflow = exchange(tokens, ids)
     assert not overflow
-    for x, own, rows, index in zip(tokens, ids, returned, indices, strict=True):
-        expected = (dequantize(x) if fp4 else x)[:, None] * own[..., None]
-        assert torch.equal(index >= 0, own >= 0)
-        assert torch.equal(rows[index[own >= 0]], expected[own >= 0])
+    for x, rank_ids, rows, index in zip(tokens, ids, returned, indices, strict=True):
+        expected = (dequantize(x) if fp4 else x)[:, None] * rank_ids[..., None]
+        assert torch.equal(index >= 0, rank_ids >= 0)
+        assert torch.equal(rows[index[rank_ids >= 0]], expected[rank_ids >= 0])
 
 
-def test_a_row_that_finds_no_place_is_reported(path, ids):
+def test_a_slot_beyond_the_capacity_is_dropped_and_sets_the_overflow_flag(path, ids):
     _, indices, overflow = padded_exchange(list(randn(2, 3, 48)), ids, capacity=5)
     assert overflow
     assert indices[0].tolist() == [[0, 5, 6], [7, 1, 2], [8, 9, -1]]

@@ -5,7 +5,7 @@ from megatron_fp4_kernels.formats.nvfp4 import quantize_reference, unpack_refere
 from megatron_fp4_kernels.formats.quantize import dequantize, unpack
 from megatron_fp4_kernels.moe.grouping import group_by_expert
 from megatron_fp4_kernels.moe.swiglu import swiglu, swiglu_backward, swiglu_quantized
-from tests.support.numbers import BF16_ROUNDING, DEVICE, randn, relative_error, wide
+from tests.support.numbers import BF16_ROUNDING, DEVICE, float64_leaf, randn, relative_error
 
 
 def formula(gate_up):
@@ -14,7 +14,9 @@ def formula(gate_up):
 
 
 @pytest.mark.parametrize(("width", "in_pieces"), [(48, False), (768, False), (720, True)])
-def test_the_fused_quantiser_sees_the_rounded_swiglu(monkeypatch, fp4_path, width, in_pieces):
+def test_fused_swiglu_and_quantise_equals_the_two_in_sequence(
+    monkeypatch, fp4_path, width, in_pieces
+):
     if in_pieces:
         monkeypatch.setattr("megatron_fp4_kernels.moe.swiglu._FEW_ROWS", 0)
     gate_up = randn(7, 2 * width, scale=3)
@@ -26,23 +28,23 @@ def test_the_fused_quantiser_sees_the_rounded_swiglu(monkeypatch, fp4_path, widt
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_the_backward_agrees_with_float64_and_ignores_spare_rows(path, quantized):
+def test_swiglu_backward_agrees_with_float64_and_ignores_padding_rows(path, quantized):
     ids = torch.tensor([[1, 0], [-1, 1], [0, -1]], dtype=torch.int32, device=DEVICE)
     grouping, weights = group_by_expert(ids, 2), torch.rand(3, 2, device=DEVICE)
     gate_up, grad = randn(6, 96), randn(6, 48)
     gate_up[4:], grad[4:] = torch.nan, torch.nan
     rows = swiglu_quantized(gate_up).packed() if quantized else None
-    leaves = wide(gate_up[:4]), wide(weights)
+    leaves = float64_leaf(gate_up[:4]), float64_leaf(weights)
     hidden = formula(leaves[0])
     if quantized:
         hidden = hidden + (dequantize(rows)[:4] - hidden).detach()
     expected = hidden * leaves[1].flatten()[grouping.slots[:4], None]
-    wanted = torch.autograd.grad(expected, leaves, grad[:4].double())
+    expected_grads = torch.autograd.grad(expected, leaves, grad[:4].double())
 
-    found = swiglu_backward(grad, gate_up, rows, weights, grouping, fp8=quantized)
-    assert relative_error(found.weighted_hidden[:4], expected) < BF16_ROUNDING
-    assert relative_error(found.gate_up[:4], wanted[0]) < BF16_ROUNDING
-    assert relative_error(found.weights, wanted[1]) < BF16_ROUNDING
+    actual = swiglu_backward(grad, gate_up, rows, weights, grouping, fp8=quantized)
+    assert relative_error(actual.weighted_hidden[:4], expected) < BF16_ROUNDING
+    assert relative_error(actual.gate_up[:4], expected_grads[0]) < BF16_ROUNDING
+    assert relative_error(actual.weights, expected_grads[1]) < BF16_ROUNDING
     if quantized:
-        values, scales = found.gate_up_fp8
-        assert relative_error(values[:4].float() * scales[:4, None], wanted[0]) < 2**-5
+        values, scales = actual.gate_up_fp8
+        assert relative_error(values[:4].float() * scales[:4, None], expected_grads[0]) < 2**-5

@@ -5,7 +5,7 @@ from megatron_fp4_kernels.vocabulary.ngrams import CONTEXT, add_ngrams, guess_to
 from tests.support.numbers import DEVICE
 
 
-def test_a_guess_follows_the_longest_and_latest_match_in_its_own_group(path):
+def test_drafts_follow_the_longest_and_latest_match_under_the_same_key(path):
     table = torch.zeros(1 << 12, dtype=torch.int64, device=DEVICE)
     for stamp, text in enumerate(([1, 2, 3, 4, 5, 6], [9, 3, 4, 0, 8]), 1):
         texts = np.array([[-1] * CONTEXT + text + [77]])

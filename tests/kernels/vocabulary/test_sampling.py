@@ -7,7 +7,7 @@ from tests.support.numbers import DEVICE, GPU, randn
 
 
 @pytest.mark.parametrize("varied", ["seeds", "positions"])
-def test_draws_follow_the_softmax_and_never_hit_padding(varied):
+def test_samples_follow_the_softmax_and_never_pick_a_padding_column(varied):
     draws = 40_000
     logits = torch.tensor([1.0, 0.0, -1.0, 0.5, 50.0], device=DEVICE).repeat(draws, 1)
     keys = [torch.arange(draws, device=DEVICE), torch.full((draws,), 7, device=DEVICE)]
@@ -17,20 +17,31 @@ def test_draws_follow_the_softmax_and_never_hit_padding(varied):
     assert chi_square < 16.3  # 99.9% of fair draws, at 3 degrees of freedom
 
 
-def test_the_kernel_draws_the_references_tokens():
+def test_the_sampling_kernel_picks_the_same_tokens_as_the_reference():
     rows = 256 if GPU else 12
     logits = randn(rows, 9216, dtype=torch.float32)
-    keys = [torch.randint(most, (rows,)).to(DEVICE) for most in (2**63 - 1, 999)]
+    keys = [torch.randint(bound, (rows,)).to(DEVICE) for bound in (2**63 - 1, 999)]
     with using_path(KernelPath.REFERENCE):
         expected = sample(logits, *keys, 1.5, 9000)
     with using_path(KernelPath.BF16_CORES):
         assert torch.equal(sample(logits, *keys, 1.5, 9000), expected)
 
 
+@pytest.mark.parametrize("path", [KernelPath.REFERENCE, KernelPath.BF16_CORES])
+def test_the_logits_of_some_tokens_get_the_noise_of_those_tokens(path):
+    logits, ids = randn(6, 512, dtype=torch.float32), torch.randperm(900)[:500].to(DEVICE)
+    keys = [torch.randint(bound, (6,)).to(DEVICE) for bound in (2**63 - 1, 999)]
+    whole = logits.new_full((6, 900), -torch.inf).index_copy(1, ids, logits[:, :500])
+    with using_path(path):
+        assert torch.equal(
+            ids[sample(logits, *keys, 1.5, 500, ids)], sample(whole, *keys, 1.5, 900)
+        )
+
+
 @pytest.mark.parametrize(
     ("top_k", "top_p", "kept"),
     [(2, 1.0, [1, 3]), (0, 0.45, [1]), (0, 0.85, [0, 1, 3]), (2, 0.6, [1]), (9, 1.0, [0, 1, 2, 3])],
 )
-def test_truncation_keeps_the_head_of_the_distribution(top_k, top_p, kept):
+def test_top_k_and_top_p_keep_the_likeliest_tokens(top_k, top_p, kept):
     logits = torch.tensor([[0.15, 0.5, 0.05, 0.3]], device=DEVICE).log()
     assert truncate(logits, 1.0, 4, top_k, top_p)[0].isfinite().nonzero().flatten().tolist() == kept

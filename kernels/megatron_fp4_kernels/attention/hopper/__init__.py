@@ -1,7 +1,7 @@
-"""Attention for sm_90, in kernels that say themselves what overlaps with what."""
+"""Attention for sm_90, in Gluon, with explicit pipelines and warp specialisation."""
 
 from .backward import attention_backward
-from .decode import fold_segments
+from .decode import attend_segments
 from .forward import attention_forward
 
-__all__ = ["attention_backward", "attention_forward", "fold_segments"]
+__all__ = ["attend_segments", "attention_backward", "attention_forward"]

@@ -1,4 +1,4 @@
-"""The backward's two passes, as in its portable twin. Neither uses atomics."""
+"""The Hopper backward's launcher. Like the portable one, it runs two kernels without atomics."""
 
 import torch
 from torch import Tensor
@@ -6,43 +6,47 @@ from torch import Tensor
 from ...runtime import warp_groups as wg
 from ...runtime.descriptors import tile_descriptor
 from ...runtime.kernel_path import multiprocessors
-from ...runtime.tiles import KEY_BLOCK
-from ..backward import empty_row_terms
+from ...runtime.sizes import KEY_BLOCK
+from ..backward import allocate_row_stats
 from ..sequences import Sequences
 from .blocks import block_descriptor
 from .key_gradient import key_value_gradient
 from .query_gradient import query_gradient
-from .strips import plan_strips
+from .tile_scheduler import plan_schedule
 
 
 def attention_backward(
     grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
-    tokens, kv_heads, slots, head_dim = qkv.shape
-    qkv_grad, row_terms = torch.empty_like(qkv), empty_row_terms(lse, sequences)
-    shape = (kv_heads, slots - 2, scale)
-    grid, schedule = plan_strips(qkv, sequences)
+    """Return the gradient of `qkv`. Shapes are those of the portable `attention_backward`."""
+    tokens, kv_heads, group_heads, head_dim = qkv.shape
+    qkv_grad, row_stats = torch.empty_like(qkv), allocate_row_stats(lse, sequences)
+    shape = (kv_heads, group_heads - 2, scale)
+    grid, schedule = plan_schedule(qkv, sequences)
     query_gradient[grid](
-        *map(block_descriptor, (qkv, out, grad, qkv_grad)), lse, row_terms,
-        tokens, row_terms.shape[1], *schedule, *shape, **wg.LAUNCH,
+        *map(block_descriptor, (qkv, out, grad, qkv_grad)), lse, row_stats,
+        tokens, row_stats.shape[1], *schedule, *shape, **wg.LAUNCH,
     )  # fmt: skip
 
-    shares = _shares(qkv, sequences)
-    target = qkv_grad if shares == 1 else qkv.new_empty(tokens, kv_heads, shares, 2, head_dim)
+    splits = _num_splits(qkv, sequences)
+    target = qkv_grad if splits == 1 else qkv.new_empty(tokens, kv_heads, splits, 2, head_dim)
     work = sequences.work(1, 2 * KEY_BLOCK, of_keys=True)
-    key_value_gradient[(len(work) * kv_heads * shares,)](
+    key_value_gradient[(len(work) * kv_heads * splits,)](
         block_descriptor(qkv), block_descriptor(grad),
-        tile_descriptor(row_terms, (1, KEY_BLOCK), wg.UNSWIZZLED),
-        block_descriptor(target), work, shares, target.shape[-2],
+        tile_descriptor(row_stats, (1, KEY_BLOCK), wg.UNSWIZZLED),
+        block_descriptor(target), work, splits, target.shape[-2],
         *shape, **wg.LAUNCH,
     )  # fmt: skip
-    if shares > 1:
+    if splits > 1:
         torch.sum(target, 2, out=qkv_grad[:, :, -2:])
     return qkv_grad
 
 
-def _shares(qkv: Tensor, sequences: Sequences) -> int:
-    """The fewest programs to divide a KV head's queries among, so that none outlasts the rest."""
+def _num_splits(qkv: Tensor, sequences: Sequences) -> int:
+    """Return among how many programs to split a KV head's query heads.
+
+    This is the fewest for which the longest program takes at most 1.05 times an SM's mean work.
+    """
     total, longest = sequences.key_tile_work
     mean = qkv.shape[1] * total / multiprocessors(qkv.device)
     q_heads_per_kv = qkv.shape[2] - 2

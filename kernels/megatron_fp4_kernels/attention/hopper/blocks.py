@@ -1,4 +1,4 @@
-"""Attention's stages: each holds two blocks of one head's tokens, [BLOCK, D]."""
+"""Pipeline stages and wgmma helpers. A stage holds two blocks, each [BLOCK, D] of one head."""
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -12,79 +12,98 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...runtime import warp_groups as wg
-from ...runtime.tiles import KEY_BLOCK
+from ...runtime.sizes import KEY_BLOCK
+from ..decode import DecodeJob
 
 BLOCK = gl.constexpr(KEY_BLOCK)
-# Of the second warpgroup, and of the loader.
+# Warps, and registers a thread, of the second consumer and of the producer.
 WORKER_WARPS, WORKER_REGISTERS = gl.constexpr((4, 1)), gl.constexpr((240, 24))
 
 
 def block_descriptor(heads: Tensor) -> TensorDescriptor:
-    """For blocks of `heads` [tokens, ..., D] BF16."""
-    return wg.span_descriptor(heads, KEY_BLOCK, heads.shape[-1])
+    """Return a TMA descriptor for [BLOCK, D] blocks of `heads` [tokens, ..., D] BF16."""
+    return wg.row_range_descriptor(heads, KEY_BLOCK, heads.shape[-1])
 
 
 @gluon.jit
-def new_block_ring(like: tma.tensor_descriptor, STAGES: gl.constexpr) -> wg.Ring:
-    return wg.new_ring(wg.new_blocks(like, 2 * STAGES), STAGES)
+def allocate_block_ring(like: tma.tensor_descriptor, STAGES: gl.constexpr) -> wg.Ring:
+    return wg.allocate_ring(wg.allocate_blocks(like, 2 * STAGES), STAGES)
 
 
 @gluon.jit
-def fill(
-    ring: wg.Ring, turn: gl.tensor, span: wg.Span, first: gl.tuple, second: gl.tuple,
-    MORE_BYTES: gl.constexpr = 0,
+def produce_stage(
+    ring: wg.Ring, count: gl.tensor, row_range: wg.RowRange, first: gl.tuple, second: gl.tuple,
+    EXTRA_BYTES: gl.constexpr = 0,
 ) -> gl.tensor:  # fmt: skip
-    """Load two (descriptor, block, head) into the next stage, once it is empty."""
-    filled = wg.await_room(ring, turn)
-    mbarrier.expect(filled, 2 * first[0].block_type.nbytes + MORE_BYTES)
+    """Start loading two blocks into the next stage once it is empty, and return the new count.
+
+    `first` and `second` are each (descriptor, block index, head). EXTRA_BYTES are those of further
+    loads that the caller starts on the same barrier.
+    """
+    full = wg.producer_acquire(ring, count)
+    mbarrier.expect(full, 2 * first[0].block_type.nbytes + EXTRA_BYTES)
     for which in gl.static_range(2):
         source, block, head = second if which else first
-        target = ring.buffers.index(2 * wg.stage_of(ring, turn) + which)
-        wg.load_block(source, span, block * BLOCK, head * target.shape[3], filled, target)
-    return turn + 1
+        target = ring.buffers.index(2 * wg.stage_of(ring, count) + which)
+        wg.load_block(source, row_range, block * BLOCK, head * target.shape[3], full, target)
+    return count + 1
 
 
 @gluon.jit
-def block_of(ring: wg.Ring, turn: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
-    return wg.matrix_of(ring.buffers.index(2 * wg.stage_of(ring, turn) + WHICH))
+def stage_block(
+    ring: wg.Ring, count: gl.tensor, WHICH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Return the stage's first (0) or second (1) block, in shared memory."""
+    return wg.as_2d(ring.buffers.index(2 * wg.stage_of(ring, count) + WHICH))
 
 
 @gluon.jit
-def take(ring: wg.Ring, turn: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
-    """Move one block of the next stage to registers, as the left operand of the scores."""
-    wg.await_stage(ring, turn)
-    values = block_of(ring, turn, WHICH).load(wg.left_layout(BLOCK))
+def consume_block(ring: wg.Ring, count: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+    """Wait for a stage, load one of its blocks into registers as operand A, and release it."""
+    wg.consumer_wait(ring, count)
+    values = stage_block(ring, count, WHICH).load(wg.operand_a_layout(BLOCK))
     fence_async_shared()
-    wg.release(ring, turn)
+    wg.consumer_release(ring, count)
     return values
 
 
 @gluon.jit
 def start_scores(left: gl.base_value, right: gl.shared_memory_descriptor) -> gl.base_value:
-    """Start `left @ right.T`, for two blocks."""
-    unused = gl.zeros((BLOCK, BLOCK), gl.float32, wg.product_layout(BLOCK))
+    """Start the asynchronous wgmma `left @ right.T` of two [BLOCK, D] blocks."""
+    unused = gl.zeros((BLOCK, BLOCK), gl.float32, wg.mma_layout(BLOCK))
     return warpgroup_mma(left, right.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def start_sum(
-    weights: gl.tensor, right: gl.shared_memory_descriptor, acc: gl.tensor
+def start_accumulate(
+    probs: gl.tensor, right: gl.shared_memory_descriptor, acc: gl.tensor
 ) -> tuple[gl.base_value, gl.tensor]:
-    """Start `total += weights @ right`. Await the second result too: its registers are in use."""
-    left = gl.convert_layout(weights.to(gl.bfloat16), wg.left_layout(acc.shape[1]), True)
+    """Start the asynchronous wgmma `acc += probs @ right`, with `probs` rounded to BF16.
+
+    Returns the pending accumulator and operand A. Pass both to `warpgroup_mma_wait`, which keeps
+    the operand's registers alive until the wgmma is done.
+    """
+    left = gl.convert_layout(probs.to(gl.bfloat16), wg.operand_a_layout(acc.shape[1]), True)
     return warpgroup_mma(left, right, acc, is_async=True), left
 
 
 @gluon.jit
 def positions(block: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
-    """Of the tokens of `block`, laid out as that axis of the scores."""
-    return block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1 - AXIS, wg.product_layout(BLOCK)))
+    """Return the positions of a block's tokens, in the layout of the scores' axis AXIS."""
+    return block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1 - AXIS, wg.mma_layout(BLOCK)))
 
 
 @gluon.jit
-def store(
-    target: tma.tensor_descriptor, span: wg.Span, block: gl.tensor, head: gl.tensor,
+def store_result(
+    target: tma.tensor_descriptor, row_range: wg.RowRange, block: gl.tensor, head: gl.tensor,
     staging: gl.shared_memory_descriptor, values: gl.tensor,
 ) -> None:  # fmt: skip
-    wg.matrix_of(staging).store(values.to(gl.bfloat16))
-    wg.store_block(target, span, block * BLOCK, head * values.shape[1], staging)
+    """Round `values` [BLOCK, D] to BF16, and start a TMA store of them through `staging`."""
+    wg.as_2d(staging).store(values.to(gl.bfloat16))
+    wg.store_block(target, row_range, block * BLOCK, head * values.shape[1], staging)
+
+
+@gluon.jit
+def page_of(pages: gl.tensor, job: DecodeJob, first: gl.tensor, PAGE: gl.constexpr) -> gl.tensor:
+    """Return the page that holds position `first` of a decode job, or 0 past the job's end."""
+    return gl.load(pages + first // PAGE, first < job.end, 0)

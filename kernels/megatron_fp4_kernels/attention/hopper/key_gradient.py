@@ -1,6 +1,6 @@
-"""The keys' and values' gradient. Each warpgroup owns a block of keys, and the queries pass by.
+"""The Hopper kernel for dK and dV. Each consumer owns a block of keys, and streams the queries.
 
-They pass from the last to the first, so that all programs read the same ones at about one time.
+Queries are taken from last to first, so that all programs read the same ones at about one time.
 """
 
 from typing import NamedTuple
@@ -13,31 +13,32 @@ from ...runtime import warp_groups as wg
 from ...runtime.launch import quick_launch
 from ...runtime.triton_compat import tma_load
 from ..backward import LOG2_E
-from ..sequences import read_work
+from ..sequences import read_work_tile
 from .blocks import (
     BLOCK,
     WORKER_REGISTERS,
     WORKER_WARPS,
-    block_of,
-    fill,
-    new_block_ring,
+    allocate_block_ring,
     positions,
+    produce_stage,
+    stage_block,
+    start_accumulate,
     start_scores,
-    start_sum,
-    store,
+    store_result,
 )
 
 _STAGES = gl.constexpr(4)
 
 
-class _Job(NamedTuple):
-    """Two blocks of keys, and `heads` of their KV head's query heads from `first_query` on.
+class _KeyTile(NamedTuple):
+    """Two blocks of keys, and the `heads` query heads from `first_query` on that this split takes.
 
-    `queries` starts where `span` does, and goes on through the sequences that continue it.
+    `row_range` is the keys' sequence. `queries` starts at the same token, and for a shared prefix
+    it extends over the sequences that continue it. A step is one block of one query head.
     """
 
-    span: wg.Span
-    queries: wg.Span
+    row_range: wg.RowRange
+    queries: wg.RowRange
     kv_head: gl.tensor
     first_block: gl.tensor
     first_query: gl.tensor
@@ -46,28 +47,39 @@ class _Job(NamedTuple):
 
 
 @quick_launch
-@gluon.jit(do_not_specialize=["shares", "slots"])
+@gluon.jit(do_not_specialize=["splits", "target_heads"])
 def key_value_gradient(
-    qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_terms: tma.tensor_descriptor,
+    qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_stats: tma.tensor_descriptor,
     target: tma.tensor_descriptor, work: gl.tensor,
-    shares: gl.int32, slots: gl.int32,
+    splits: gl.int32, target_heads: gl.int32,
     KV_HEADS: gl.constexpr, Q_PER_KV: gl.constexpr, SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`target` has `slots` heads for each KV head and share; the last two receive the result."""
-    _, tile, spans = read_work(work, gl.program_id(0) // (KV_HEADS * shares))
-    part, heads = gl.program_id(0) % (KV_HEADS * shares), Q_PER_KV // shares
-    span, queries = wg.Span(spans.start, spans.length), wg.Span(spans.start, spans.reach)
-    steps = (gl.cdiv(spans.reach, BLOCK) - 2 * tile) * heads
-    job = _Job(span, queries, part // shares, 2 * tile, part % shares * heads, heads, steps)
+    """Compute one split's part of dK and dV, for two blocks of keys.
 
-    own, ring = new_block_ring(qkv, 2), new_block_ring(qkv, _STAGES)
-    terms = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, 1, BLOCK], row_terms.layout)
-    slot = (part + 1) * slots - 2
+    `target` is [tokens, KV heads * splits, target_heads, D] BF16, whose last two heads receive dK
+    and dV. Reduction order: blocks of tokens descending, and in each block the split's query heads
+    ascending, in FP32.
+    """
+    _, tile_index, bounds = read_work_tile(work, gl.program_id(0) // (KV_HEADS * splits))
+    split, heads = gl.program_id(0) % (KV_HEADS * splits), Q_PER_KV // splits
+    row_range = wg.RowRange(bounds.start, bounds.length)
+    queries = wg.RowRange(bounds.start, bounds.query_length)
+    steps = (gl.cdiv(bounds.query_length, BLOCK) - 2 * tile_index) * heads
+    tile = _KeyTile(
+        row_range, queries, split // splits, 2 * tile_index, split % splits * heads, heads, steps
+    )
+
+    kv, ring = allocate_block_ring(qkv, 2), allocate_block_ring(qkv, _STAGES)
+    stats = gl.allocate_shared_memory(gl.float32, [2 * _STAGES, 1, BLOCK], row_stats.layout)
+    key_head = (split + 1) * target_heads - 2
     gl.warp_specialize(
         [
-            (_differentiate, (own, ring, terms, job, target, slot, SCALE, 0)),
-            (_differentiate, (own, ring, terms, job, target, slot, SCALE, 1)),
-            (_load, (own, ring, terms, job, qkv, grad, row_terms, spans.terms, Q_PER_KV)),
+            (_consumer, (kv, ring, stats, tile, target, key_head, SCALE, 0)),
+            (_consumer, (kv, ring, stats, tile, target, key_head, SCALE, 1)),
+            (
+                _producer,
+                (kv, ring, stats, tile, qkv, grad, row_stats, bounds.stats_start, Q_PER_KV),
+            ),
         ],
         WORKER_WARPS,
         WORKER_REGISTERS,
@@ -75,65 +87,69 @@ def key_value_gradient(
 
 
 @gluon.jit
-def _query_block(job: _Job, step: gl.tensor) -> gl.tensor:
-    return job.first_block + (job.steps - 1 - step) // job.heads
+def _query_block(tile: _KeyTile, step: gl.tensor) -> gl.tensor:
+    return tile.first_block + (tile.steps - 1 - step) // tile.heads
 
 
 @gluon.jit
-def _load(
-    own: wg.Ring, ring: wg.Ring, terms: gl.shared_memory_descriptor, job: _Job,
-    qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_terms: tma.tensor_descriptor,
-    terms_start: gl.tensor, Q_PER_KV: gl.constexpr,
+def _producer(
+    kv: wg.Ring, ring: wg.Ring, stats: gl.shared_memory_descriptor, tile: _KeyTile,
+    qkv: tma.tensor_descriptor, grad: tma.tensor_descriptor, row_stats: tma.tensor_descriptor,
+    stats_start: gl.tensor, Q_PER_KV: gl.constexpr,
 ) -> None:  # fmt: skip
-    key = job.kv_head * (Q_PER_KV + 2) + Q_PER_KV
-    for group in range(2):
-        block = job.first_block + group
-        fill(own, group, job.span, (qkv, block, key), (qkv, block, key + 1))
-    for step in range(job.steps):
-        block = _query_block(job, step)
-        head = job.kv_head * Q_PER_KV + job.first_query + step % job.heads
-        q, incoming = (qkv, block, head + 2 * job.kv_head), (grad, block, head)
-        fill(ring, step, job.queries, q, incoming, 2 * row_terms.block_type.nbytes)
+    key = tile.kv_head * (Q_PER_KV + 2) + Q_PER_KV
+    for consumer in range(2):
+        block = tile.first_block + consumer
+        produce_stage(kv, consumer, tile.row_range, (qkv, block, key), (qkv, block, key + 1))
+    for step in range(tile.steps):
+        block = _query_block(tile, step)
+        head = tile.kv_head * Q_PER_KV + tile.first_query + step % tile.heads
+        q, out_grad = (qkv, block, head + 2 * tile.kv_head), (grad, block, head)
+        produce_stage(ring, step, tile.queries, q, out_grad, 2 * row_stats.block_type.nbytes)
         stage = wg.stage_of(ring, step)
-        for term in gl.static_range(2):
+        for which in gl.static_range(2):
             tma_load(
-                row_terms, [2 * head + term, terms_start + block * BLOCK],
-                ring.filled.index(stage), terms.index(2 * stage + term),
+                row_stats, [2 * head + which, stats_start + block * BLOCK],
+                ring.full.index(stage), stats.index(2 * stage + which),
             )  # fmt: skip
 
 
 @gluon.jit
-def _differentiate(
-    own: wg.Ring, ring: wg.Ring, terms: gl.shared_memory_descriptor, job: _Job,
-    target: tma.tensor_descriptor, slot: gl.tensor, SCALE: gl.constexpr, GROUP: gl.constexpr,
+def _consumer(
+    kv: wg.Ring, ring: wg.Ring, stats: gl.shared_memory_descriptor, tile: _KeyTile,
+    target: tma.tensor_descriptor, key_head: gl.tensor, SCALE: gl.constexpr, CONSUMER: gl.constexpr,
 ) -> None:  # fmt: skip
     D: gl.constexpr = target.block_shape[3]
-    group, block = gl.to_tensor(GROUP), job.first_block + GROUP
-    k_acc = gl.zeros((BLOCK, D), gl.float32, wg.product_layout(D))
-    v_acc = gl.zeros((BLOCK, D), gl.float32, wg.product_layout(D))
-    wg.await_stage(own, group)
-    k, v = block_of(own, group, 0), block_of(own, group, 1)
-    diagonal = gl.maximum(job.steps - (GROUP + 1) * job.heads, 0)
+    consumer, block = gl.to_tensor(CONSUMER), tile.first_block + CONSUMER
+    k_acc = gl.zeros((BLOCK, D), gl.float32, wg.mma_layout(D))
+    v_acc = gl.zeros((BLOCK, D), gl.float32, wg.mma_layout(D))
+    wg.consumer_wait(kv, consumer)
+    k, v = stage_block(kv, consumer, 0), stage_block(kv, consumer, 1)
+    diagonal = gl.maximum(tile.steps - (CONSUMER + 1) * tile.heads, 0)
     for masked in gl.static_range(2):
-        for step in range(diagonal if masked else 0, job.steps if masked else diagonal):
-            wg.await_stage(ring, step)
-            q, incoming = block_of(ring, step, 0), block_of(ring, step, 1)
-            first = start_scores(k, q)
-            second = start_scores(v, incoming)
+        for step in range(diagonal if masked else 0, tile.steps if masked else diagonal):
+            wg.consumer_wait(ring, step)
+            q, out_grad = stage_block(ring, step, 0), stage_block(ring, step, 1)
+            pending_scores = start_scores(k, q)
+            pending_prob_grad = start_scores(v, out_grad)
             stage = wg.stage_of(ring, step)
-            row_lse = terms.index(2 * stage).load(wg.product_layout(BLOCK))
-            scores = warpgroup_mma_wait(1, (first,))
-            weights = gl.exp2(scores * (SCALE * LOG2_E) - row_lse)
+            row_lse = stats.index(2 * stage).load(wg.mma_layout(BLOCK))
+            scores = warpgroup_mma_wait(1, (pending_scores,))
+            probs = gl.exp2(scores * (SCALE * LOG2_E) - row_lse)
             if masked:
-                columns = positions(_query_block(job, step), 1)
-                weights = gl.where(positions(block, 0)[:, None] <= columns[None, :], weights, 0.0)
-            delta = terms.index(2 * stage + 1).load(wg.product_layout(BLOCK))
-            v_sum = start_sum(weights, incoming, v_acc)
-            weight_grad = warpgroup_mma_wait(1, (second,))
-            k_sum = start_sum(weights * (weight_grad - delta), q, k_acc)
-            done = warpgroup_mma_wait(0, v_sum + k_sum)
+                columns = positions(_query_block(tile, step), 1)
+                probs = gl.where(positions(block, 0)[:, None] <= columns[None, :], probs, 0.0)
+            delta = stats.index(2 * stage + 1).load(wg.mma_layout(BLOCK))
+            pending_v = start_accumulate(probs, out_grad, v_acc)
+            prob_grad = warpgroup_mma_wait(1, (pending_prob_grad,))
+            pending_k = start_accumulate(probs * (prob_grad - delta), q, k_acc)
+            done = warpgroup_mma_wait(0, pending_v + pending_k)
             v_acc, k_acc = done[0], done[2]
-            wg.release(ring, step)
-    store(target, job.span, block, slot, own.buffers.index(2 * GROUP), k_acc * SCALE)
-    store(target, job.span, block, slot + 1, own.buffers.index(2 * GROUP + 1), v_acc)
+            wg.consumer_release(ring, step)
+    store_result(
+        target, tile.row_range, block, key_head, kv.buffers.index(2 * CONSUMER), k_acc * SCALE
+    )
+    store_result(
+        target, tile.row_range, block, key_head + 1, kv.buffers.index(2 * CONSUMER + 1), v_acc
+    )
     wg.await_stores()

@@ -1,4 +1,4 @@
-"""The queries' gradient, and the row terms that the keys' gradient reads."""
+"""The Hopper kernel for dQ, which also writes the `row_stats` that the dK/dV kernel reads."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -11,35 +11,43 @@ from .blocks import (
     BLOCK,
     WORKER_REGISTERS,
     WORKER_WARPS,
-    block_of,
-    new_block_ring,
+    allocate_block_ring,
+    consume_block,
     positions,
+    stage_block,
+    start_accumulate,
     start_scores,
-    start_sum,
-    store,
-    take,
+    store_result,
 )
-from .strips import Schedule, fill_keys, fill_strips, job_of, rounds, strip_of
+from .tile_scheduler import (
+    Schedule,
+    num_rounds,
+    produce_key_blocks,
+    produce_query_blocks,
+    query_block_of,
+    tile_of,
+)
 
 _STAGES = gl.constexpr(6)
 
 
 @quick_launch
-@gluon.jit(do_not_specialize=["tokens", "padded", "jobs"])
+@gluon.jit(do_not_specialize=["tokens", "stats_stride", "num_tiles"])
 def query_gradient(
     qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, grad: tma.tensor_descriptor,
-    qkv_grad: tma.tensor_descriptor, lse: gl.tensor, row_terms: gl.tensor,
-    tokens: gl.int32, padded: gl.int32, work: gl.tensor, jobs: gl.int32,
+    qkv_grad: tma.tensor_descriptor, lse: gl.tensor, row_stats: gl.tensor,
+    tokens: gl.int32, stats_stride: gl.int32, work: gl.tensor, num_tiles: gl.int32,
     KV_HEADS: gl.constexpr, Q_PER_KV: gl.constexpr, SCALE: gl.constexpr,
 ) -> None:  # fmt: skip
-    schedule = Schedule(work, jobs, KV_HEADS, Q_PER_KV)
-    ring, staging = new_block_ring(qkv, _STAGES), wg.new_blocks(qkv_grad, 2)
-    terms = (lse, tokens, row_terms, padded)
+    """Reduction order: blocks of keys ascending, in FP32. Each consumer owns one query block."""
+    schedule = Schedule(work, num_tiles, KV_HEADS, Q_PER_KV)
+    ring, staging = allocate_block_ring(qkv, _STAGES), wg.allocate_blocks(qkv_grad, 2)
+    stats = (lse, tokens, row_stats, stats_stride)
     gl.warp_specialize(
         [
-            (_differentiate, (ring, schedule, staging, qkv_grad, terms, SCALE, 0)),
-            (_differentiate, (ring, schedule, staging, qkv_grad, terms, SCALE, 1)),
-            (_load, (ring, schedule, qkv, out, grad)),
+            (_consumer, (ring, schedule, staging, qkv_grad, stats, SCALE, 0)),
+            (_consumer, (ring, schedule, staging, qkv_grad, stats, SCALE, 1)),
+            (_producer, (ring, schedule, qkv, out, grad)),
         ],
         WORKER_WARPS,
         WORKER_REGISTERS,
@@ -47,63 +55,71 @@ def query_gradient(
 
 
 @gluon.jit
-def _load(
+def _producer(
     ring: wg.Ring, schedule: Schedule,
     qkv: tma.tensor_descriptor, out: tma.tensor_descriptor, grad: tma.tensor_descriptor,
 ) -> None:  # fmt: skip
-    turn = 0
-    for round_ in range(rounds(schedule)):
-        job = job_of(schedule, round_)
-        turn = fill_strips(ring, turn, schedule, job, grad, 0)
-        turn = fill_strips(ring, turn, schedule, job, out, 0)
-        turn = fill_strips(ring, turn, schedule, job, qkv, 2)
-        turn = fill_keys(ring, turn, schedule, job, qkv)
+    count = 0
+    for round_ in range(num_rounds(schedule)):
+        tile = tile_of(schedule, round_)
+        count = produce_query_blocks(ring, count, schedule, tile, grad, 0)
+        count = produce_query_blocks(ring, count, schedule, tile, out, 0)
+        count = produce_query_blocks(ring, count, schedule, tile, qkv, 2)
+        count = produce_key_blocks(ring, count, schedule, tile, qkv)
 
 
 @gluon.jit
-def _differentiate(
+def _consumer(
     ring: wg.Ring, schedule: Schedule, staging: gl.shared_memory_descriptor,
-    qkv_grad: tma.tensor_descriptor, terms: gl.tuple, SCALE: gl.constexpr, GROUP: gl.constexpr,
+    qkv_grad: tma.tensor_descriptor, stats: gl.tuple, SCALE: gl.constexpr, CONSUMER: gl.constexpr,
 ) -> None:  # fmt: skip
     D: gl.constexpr = qkv_grad.block_shape[3]
-    lse, tokens, row_terms, padded = terms
-    turn = 0
-    for round_ in range(rounds(schedule)):
-        job = job_of(schedule, round_)
-        block, head = strip_of(schedule, job, GROUP)
+    lse, tokens, row_stats, stats_stride = stats
+    count = 0
+    for round_ in range(num_rounds(schedule)):
+        tile = tile_of(schedule, round_)
+        block, head = query_block_of(schedule, tile, CONSUMER)
         row = positions(block, 0)
-        real = row < job.span.length
-        row_lse = gl.load(lse + head * tokens + job.span.start + row, real, 0.0)
-        incoming = take(ring, turn, GROUP)
-        delta = gl.sum(take(ring, turn + 1, GROUP).to(gl.float32) * incoming.to(gl.float32), 1)
+        valid = row < tile.row_range.length
+        row_lse = gl.load(lse + head * tokens + tile.row_range.start + row, valid, 0.0)
+        out_grad = consume_block(ring, count, CONSUMER)
+        delta = gl.sum(
+            consume_block(ring, count + 1, CONSUMER).to(gl.float32) * out_grad.to(gl.float32), 1
+        )
         delta = gl.convert_layout(delta, row.type.layout, True)
-        q = take(ring, turn + 2, GROUP)
-        turn += 3
-        for is_for_prefix in gl.static_range(2):
-            target = row_terms + 2 * head * padded + row
-            target += job.spans.prefix_terms if is_for_prefix else job.spans.terms
-            gl.store(target, row_lse, real)
-            gl.store(target + padded, delta, real)
+        q = consume_block(ring, count + 2, CONSUMER)
+        count += 3
+        for in_prefix_region in gl.static_range(2):
+            target = row_stats + 2 * head * stats_stride + row
+            target += (
+                tile.bounds.prefix_stats_start if in_prefix_region else tile.bounds.stats_start
+            )
+            gl.store(target, row_lse, valid)
+            gl.store(target + stats_stride, delta, valid)
 
-        acc = gl.zeros((BLOCK, D), gl.float32, wg.product_layout(D))
-        diagonal = job.spans.prefix_length // BLOCK + block
+        acc = gl.zeros((BLOCK, D), gl.float32, wg.mma_layout(D))
+        diagonal = tile.bounds.prefix_length // BLOCK + block
         for masked in gl.static_range(2):
-            for keys in range(diagonal if masked else 0, job.key_blocks if masked else diagonal):
-                wg.await_stage(ring, turn)
-                k, v = block_of(ring, turn, 0), block_of(ring, turn, 1)
-                first = start_scores(q, k)
-                second = start_scores(incoming, v)
-                scores = warpgroup_mma_wait(1, (first,))
-                weights = gl.exp2(scores * (SCALE * LOG2_E) - row_lse[:, None])
+            for key_block in range(
+                diagonal if masked else 0, tile.key_blocks if masked else diagonal
+            ):
+                wg.consumer_wait(ring, count)
+                k, v = stage_block(ring, count, 0), stage_block(ring, count, 1)
+                pending_scores = start_scores(q, k)
+                pending_prob_grad = start_scores(out_grad, v)
+                scores = warpgroup_mma_wait(1, (pending_scores,))
+                probs = gl.exp2(scores * (SCALE * LOG2_E) - row_lse[:, None])
                 if masked:
-                    visible = positions(keys, 1)[None, :] <= positions(diagonal, 0)[:, None]
-                    weights = gl.where(visible, weights, 0.0)
-                weight_grad, weights = warpgroup_mma_wait(0, (second, weights))
-                score_grad = weights * (weight_grad - delta[:, None])
-                acc = warpgroup_mma_wait(0, start_sum(score_grad, k, acc))[0]
-                wg.release(ring, turn)
-                turn += 1
+                    visible = positions(key_block, 1)[None, :] <= positions(diagonal, 0)[:, None]
+                    probs = gl.where(visible, probs, 0.0)
+                prob_grad, probs = warpgroup_mma_wait(0, (pending_prob_grad, probs))
+                score_grad = probs * (prob_grad - delta[:, None])
+                acc = warpgroup_mma_wait(0, start_accumulate(score_grad, k, acc))[0]
+                wg.consumer_release(ring, count)
+                count += 1
         wg.await_stores()
-        slot = strip_of(schedule, job, GROUP, 2)[1]
-        store(qkv_grad, job.span, block, slot, staging.index(GROUP), acc * SCALE)
+        qkv_head = query_block_of(schedule, tile, CONSUMER, 2)[1]
+        store_result(
+            qkv_grad, tile.row_range, block, qkv_head, staging.index(CONSUMER), acc * SCALE
+        )
     wg.await_stores()

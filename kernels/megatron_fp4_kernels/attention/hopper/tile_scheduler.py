@@ -1,7 +1,7 @@
-"""How the forward and the queries' gradient divide their work.
+"""The persistent tile scheduler of the Hopper forward and dQ kernels.
 
-A strip is one query head's block of tokens. A job is two neighbouring strips of one KV head, one
-for each warpgroup. Programs stay on their multiprocessor and take a job in each round.
+A query block is BLOCK tokens of one query head. A tile is two consecutive query blocks of one KV
+head, one for each consumer. There is one program for each SM, and it takes one tile a round.
 """
 
 from typing import NamedTuple
@@ -13,82 +13,96 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...runtime import warp_groups as wg
 from ...runtime.kernel_path import multiprocessors
-from ...runtime.tiles import KEY_BLOCK
-from ..sequences import Sequences, Spans, locate_keys, read_work
-from .blocks import BLOCK, fill
+from ...runtime.sizes import KEY_BLOCK
+from ..sequences import Bounds, Sequences, locate_keys, read_work_tile
+from .blocks import BLOCK, produce_stage
 
 
 class Schedule(NamedTuple):
+    """The table from `Sequences.work`, and the number of tiles over all KV heads."""
+
     work: gl.tensor
-    jobs: gl.tensor
+    num_tiles: gl.tensor
     KV_HEADS: gl.constexpr
     Q_PER_KV: gl.constexpr
 
 
-class Job(NamedTuple):
-    """`key_blocks` counts those of the sequence's prefix too."""
+class QueryTile(NamedTuple):
+    """Two query blocks of one sequence. `key_blocks` includes the blocks of its shared prefix."""
 
-    spans: Spans
-    span: wg.Span
+    bounds: Bounds
+    row_range: wg.RowRange
     kv_head: gl.tensor
-    first_strip: gl.tensor
+    first_query_block: gl.tensor
     key_blocks: gl.tensor
 
 
-def plan_strips(qkv: Tensor, sequences: Sequences) -> tuple[tuple[int], tuple[Tensor, int]]:
-    """The grid, and the work and its count, of a Schedule."""
+def plan_schedule(qkv: Tensor, sequences: Sequences) -> tuple[tuple[int], tuple[Tensor, int]]:
+    """Return the launch grid, and the `work` and `num_tiles` of a `Schedule`."""
     work = sequences.work(qkv.shape[2] - 2, 2 * KEY_BLOCK, padded_to=KEY_BLOCK)
-    jobs = len(work) * qkv.shape[1]
-    return (min(jobs, multiprocessors(qkv.device)),), (work, jobs)
+    num_tiles = len(work) * qkv.shape[1]
+    return (min(num_tiles, multiprocessors(qkv.device)),), (work, num_tiles)
 
 
 @gluon.jit
-def _seat(round_: gl.tensor) -> gl.tensor:
-    # Jobs come longest first, so dealing them back and forth evens the programs out.
+def _slot_in_round(round_: gl.tensor) -> gl.tensor:
+    # Tiles are sorted longest first, so reversing every other round balances the programs.
     return gl.where(round_ % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
 
 
 @gluon.jit
-def rounds(schedule: Schedule) -> gl.tensor:
-    whole = schedule.jobs // gl.num_programs(0)
-    return whole + (_seat(whole) < schedule.jobs % gl.num_programs(0)).to(gl.int32)
+def num_rounds(schedule: Schedule) -> gl.tensor:
+    """Return how many tiles this program computes."""
+    full = schedule.num_tiles // gl.num_programs(0)
+    return full + (_slot_in_round(full) < schedule.num_tiles % gl.num_programs(0)).to(gl.int32)
 
 
 @gluon.jit
-def job_of(schedule: Schedule, round_: gl.tensor) -> Job:
-    index = round_ * gl.num_programs(0) + _seat(round_)
-    _, tile, spans = read_work(schedule.work, index // schedule.KV_HEADS)
-    key_blocks = spans.prefix_length // BLOCK + (2 * tile + 1) // schedule.Q_PER_KV + 1
-    span = wg.Span(spans.start, spans.length)
-    return Job(spans, span, index % schedule.KV_HEADS, 2 * tile, key_blocks)
+def tile_of(schedule: Schedule, round_: gl.tensor) -> QueryTile:
+    index = round_ * gl.num_programs(0) + _slot_in_round(round_)
+    _, tile_index, bounds = read_work_tile(schedule.work, index // schedule.KV_HEADS)
+    key_blocks = bounds.prefix_length // BLOCK + (2 * tile_index + 1) // schedule.Q_PER_KV + 1
+    row_range = wg.RowRange(bounds.start, bounds.length)
+    return QueryTile(bounds, row_range, index % schedule.KV_HEADS, 2 * tile_index, key_blocks)
 
 
 @gluon.jit
-def strip_of(
-    schedule: Schedule, job: Job, GROUP: gl.constexpr, SPARE: gl.constexpr = 0
+def query_block_of(
+    schedule: Schedule, tile: QueryTile, CONSUMER: gl.constexpr, EXTRA_HEADS: gl.constexpr = 0
 ) -> tuple[gl.tensor, gl.tensor]:
-    """A warpgroup's block and head, in a tensor where SPARE others follow a KV head's queries."""
-    strip = job.first_strip + GROUP
-    head = job.kv_head * (schedule.Q_PER_KV + SPARE) + strip % schedule.Q_PER_KV
-    return strip // schedule.Q_PER_KV, head
+    """Return a consumer's token block and head index.
+
+    The index is into a tensor in which EXTRA_HEADS follow each KV head's query heads: 2 in `qkv`,
+    and 0 in the output.
+    """
+    query_block = tile.first_query_block + CONSUMER
+    head = tile.kv_head * (schedule.Q_PER_KV + EXTRA_HEADS) + query_block % schedule.Q_PER_KV
+    return query_block // schedule.Q_PER_KV, head
 
 
 @gluon.jit
-def fill_strips(
-    ring: wg.Ring, turn: gl.tensor, schedule: Schedule, job: Job,
-    source: tma.tensor_descriptor, SPARE: gl.constexpr,
+def produce_query_blocks(
+    ring: wg.Ring, count: gl.tensor, schedule: Schedule, tile: QueryTile,
+    source: tma.tensor_descriptor, EXTRA_HEADS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    first, second = strip_of(schedule, job, 0, SPARE), strip_of(schedule, job, 1, SPARE)
-    return fill(ring, turn, job.span, (source, first[0], first[1]), (source, second[0], second[1]))
+    """Load both consumers' query blocks of `source` into one stage, and return the new count."""
+    first = query_block_of(schedule, tile, 0, EXTRA_HEADS)
+    second = query_block_of(schedule, tile, 1, EXTRA_HEADS)
+    return produce_stage(
+        ring, count, tile.row_range, (source, first[0], first[1]), (source, second[0], second[1])
+    )
 
 
 @gluon.jit
-def fill_keys(
-    ring: wg.Ring, turn: gl.tensor, schedule: Schedule, job: Job, qkv: tma.tensor_descriptor
+def produce_key_blocks(
+    ring: wg.Ring, count: gl.tensor, schedule: Schedule, tile: QueryTile, qkv: tma.tensor_descriptor
 ) -> gl.tensor:
-    key = job.kv_head * (schedule.Q_PER_KV + 2) + schedule.Q_PER_KV
-    for block in range(job.key_blocks):
-        start, length, row = locate_keys(job.spans, block * BLOCK)
-        at = row // BLOCK
-        turn = fill(ring, turn, wg.Span(start, length), (qkv, at, key), (qkv, at, key + 1))
-    return turn
+    """Load the tile's keys and values, one block a stage, and return the new count."""
+    key = tile.kv_head * (schedule.Q_PER_KV + 2) + schedule.Q_PER_KV
+    for block in range(tile.key_blocks):
+        start, length, row = locate_keys(tile.bounds, block * BLOCK)
+        index = row // BLOCK
+        count = produce_stage(
+            ring, count, wg.RowRange(start, length), (qkv, index, key), (qkv, index, key + 1)
+        )
+    return count
