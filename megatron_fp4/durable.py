@@ -1,4 +1,7 @@
-"""File operations that leave the old state or the new one, whenever the machine stops."""
+"""Atomic file operations: a crash at any moment leaves either the old state or the new one.
+
+To write `path`, write `unfinished(path)` and then call `publish(path)`.
+"""
 
 import os
 import shutil
@@ -12,11 +15,12 @@ UNFINISHED = ".unfinished"
 
 
 def unfinished(path: Path) -> Path:
-    """The name that `path` has while it is being written or removed."""
+    """Return the temporary name that `path` has while it is being written or removed."""
     return path.with_name(path.name + UNFINISHED)
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -25,7 +29,7 @@ def sync(path: Path) -> None:
 
 
 def publish(path: Path) -> None:
-    """Give the unfinished file or folder its name, once all of it is on the disk."""
+    """Flush the file or folder `unfinished(path)` to disk, and then rename it to `path`."""
     draft = unfinished(path)
     for part in (*draft.rglob("*"), draft):
         sync(part)
@@ -34,11 +38,13 @@ def publish(path: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
+    """Rename the folder and then delete it, so that a crash leaves no half of it in place."""
     shutil.rmtree(folder.rename(unfinished(folder)), ignore_errors=True)
 
 
 @contextmanager
 def writing_to(run_dir: Path) -> Iterator[None]:
+    """Report an `OSError` in the block as a `UserError` about `run_dir`."""
     try:
         yield
     except OSError as error:

@@ -4,6 +4,6 @@ import hashlib
 
 
 def derive_seed(*key: int | str) -> int:
-    """A 63-bit seed that depends on every part of `key`, the same in every process."""
+    """Hash `key` to a 63-bit seed. Unlike `hash`, this gives the same result in every process."""
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1

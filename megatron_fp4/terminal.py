@@ -1,4 +1,4 @@
-"""What a run shows while it works. Only rank 0 speaks, and only on standard error."""
+"""Messages and progress bars. Only rank 0 prints them, and always to standard error."""
 
 import os
 import re
@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from megatron_fp4.redaction import hide_secrets
+
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit. A run outlives its reader, such as a `| tee` that Ctrl-C has ended."""
+        """Go quiet where Rich would exit. A run must still save after Ctrl-C ends a `| tee`."""
         self.quiet = True
 
 
@@ -23,16 +25,17 @@ _bars = Progress(
     console=_console, transient=True,
 )  # fmt: skip
 
-# Control characters but for tab and newline, the marks that reorder text, and lone surrogates.
+# Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """`text` with whatever a terminal would obey written out, as `\\x1b` for an escape."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    """Hide secrets, and escape what a terminal would act on, so that ESC is shown as `\\x1b`."""
+    text = hide_secrets(text).replace("\r\n", "\n")
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _is_speaker() -> bool:
+def _is_rank_0() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -47,15 +50,15 @@ def warn(message: str) -> None:
 
 
 def _print(message: str, style: str | None = None) -> None:
-    if _is_speaker():
+    if _is_rank_0():
         with suppress(OSError):  # The terminal has hung up, or the log's disk is full.
             _console.print(printable(message), style=style)
 
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[float], None]]:
-    """A bar, where there is a terminal. Call what it yields with the share that is done."""
-    if not (_is_speaker() and _console.is_terminal):
+    """Show a progress bar on a terminal. Yields a function that takes the fraction done, 0 to 1."""
+    if not (_is_rank_0() and _console.is_terminal):
         yield lambda share: None
         return
     task = _bars.add_task(escape(printable(title)), total=total)

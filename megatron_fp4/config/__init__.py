@@ -1,1 +1,1 @@
-"""The configuration: its schema, the precision recipes, and loading from YAML."""
+"""The configuration: its sections and keys, the precision recipes, and its YAML files."""

@@ -1,4 +1,4 @@
-"""The keys that name the prompts and say how to read them."""
+"""The `data` section: where the prompts come from, and how rows are read."""
 
 from typing import Any
 
@@ -9,28 +9,28 @@ class DataConfig(Section):
     train: Strings = ["task:next-digit"]
     """Training prompts: files, globs, `hf:` data sets or a built-in `task:`."""
     eval: Strings = []
-    """Held-out sets, each reported on its own."""
+    """Held-out data sets, named like `data.train`. Each gets its own metrics."""
     prompt_key: str | None = None
-    """Dotted key of the prompt. Default: recognised from the layout."""
+    """The column that holds the prompt, with dots for nesting. Default: detected."""
     answer_key: str | None = None
-    """Dotted key of the gold answer. Default: recognised from the layout."""
+    """The column that holds the gold answer, with dots for nesting. Default: detected."""
     response_key: str | None = None
-    """Dotted key of the text that `sft` teaches. Default: recognised from the layout."""
+    """The column that `sft` trains on, with dots for nesting. Default: detected."""
     system_prompt: str | None = None
     """A system message for prompts that have none."""
     chat_template_args: dict[str, Any] = {}
     """Arguments for the chat template, such as `enable_thinking`."""
     raw_prompts: bool = False
-    """Text prompts are already templated, and are tokenised as they are."""
+    """Tokenise text prompts as they are, without the chat template."""
     continue_final_message: bool = False
-    """An assistant message at a prompt's end is a prefill, which the response continues."""
+    """If a prompt ends in an assistant message, the response continues that message."""
     max_prompt_tokens: Count = 1024
     """Training prompts that are longer after templating are dropped and counted."""
     max_row_bytes: Count = 1 << 20
-    """A larger row is refused."""
+    """The size limit of one row of data. A larger row is an error."""
     shuffle: bool = True
-    """Visit the rows in a fresh seeded order in each epoch."""
+    """Shuffle the rows in each epoch, seeded by `run.seed`."""
     skip_bad_rows: bool = False
-    """Pass over a training row that cannot be templated, tokenised or taught, with a warning."""
+    """Skip a training row that cannot be templated, tokenised or trained on, with a warning."""
     restart: bool = False
-    """When a resume finds that the training rows have changed, begin at their first row."""
+    """If the training data has changed since the checkpoint, resume at its first row."""

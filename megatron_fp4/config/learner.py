@@ -1,4 +1,8 @@
-"""The keys of the update."""
+"""The `learner` and `optim` sections: the forward and backward passes, and AdamW."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError, field_validator, model_validator
 
 from megatron_fp4.config.section import (
     Beta,
@@ -10,24 +14,32 @@ from megatron_fp4.config.section import (
     Strings,
 )
 
-# The elements of its state that an offloaded optimizer has on the card at a time.
+# Under optim.offload, the optimizer moves this many elements of its state to the GPU at a time.
 OFFLOAD_CHUNK = 1 << 24
 
 
 class LearnerConfig(Section):
     micro_batch_tokens: Count = 8192
-    """Tokens packed into one forward. A longer sequence gets a micro-batch of its own."""
-    recompute: bool = False
-    """Keep only each layer's input, and run its forward again in the backward pass."""
+    """Tokens packed into one micro-batch. A longer sequence gets a micro-batch of its own."""
+    recompute: bool | Literal["auto"] = "auto"
+    """[Recompute](clusters.md#recomputation) what does not fit (`auto`), everything, or nothing."""
     freeze: Strings = []
-    """Shell-style patterns of parameter names that are not trained."""
+    """Glob patterns of the [parameters](#freezing) that are not trained."""
+
+    @field_validator("recompute", mode="wrap")
+    @classmethod
+    def _explain_recompute(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("write auto, true or false") from None
 
 
 class OptimConfig(Section):
     lr: NonNegative = 1e-6
     """AdamW's learning rate."""
     weight_decay: NonNegative = 0.0
-    """Decoupled weight decay on matrices."""
+    """AdamW's weight decay. It applies to matrices only."""
     beta1: Beta = 0.9
     """AdamW's first-moment decay."""
     beta2: Beta = 0.99
@@ -35,8 +47,18 @@ class OptimConfig(Section):
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     clip_grad: NonNegative = 1.0
-    """Largest gradient norm; 0 turns clipping off."""
+    """The gradient is clipped to this global norm; 0 turns clipping off."""
     warmup_steps: CountOrZero = 0
     """Steps of linear warm-up."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up, the rate is `constant`, or has a `linear` or `cosine` [decay](#length)."""
+    min_lr: NonNegative = 0.0
+    """The learning rate towards which a decay goes."""
     offload: bool = False
-    """Keep the master weights and Adam's state in host memory. No number changes."""
+    """Keep the master weights and Adam's state in host memory. Results do not change."""
+
+    @model_validator(mode="after")
+    def _check_min_lr(self) -> Self:
+        if self.schedule != "constant" and self.min_lr > self.lr:
+            raise ValueError("optim.min_lr must not exceed optim.lr")
+        return self

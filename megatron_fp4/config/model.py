@@ -1,4 +1,4 @@
-"""The keys that choose the model, its precision and its parallel layout."""
+"""The `model`, `precision` and `parallel` sections."""
 
 from typing import Any, Literal, Self
 
@@ -6,6 +6,7 @@ from pydantic import field_validator, model_validator
 
 from megatron_fp4.config.recipes import RECIPES, Recipe, RecipeName
 from megatron_fp4.config.section import Count, CountOrZero, Positive, Section
+from megatron_fp4.redaction import redact
 
 
 class ModelConfig(Section):
@@ -16,7 +17,7 @@ class ModelConfig(Section):
     hf_overrides: dict[str, Any] = {}
     """Keys that replace those of the model's `config.json`, such as `rope_scaling`."""
     family: str | None = None
-    """The [family](families.md) of a random model, by its type. Default: Qwen3-MoE."""
+    """The [family](families.md) of a random model, by its config name. Default: Qwen3-MoE."""
     layers: Count = 2
     """Layers of a random model."""
     hidden_size: Count = 128
@@ -30,22 +31,30 @@ class ModelConfig(Section):
     experts: Count = 8
     """Experts in each layer of a random model."""
     top_k: Count = 2
-    """Experts that serve each token of a random model."""
+    """Experts that a random model routes each token to."""
     expert_width: Count = 64
-    """Intermediate size of each expert of a random model, or of a dense one's MLP."""
+    """Intermediate size of a random model's experts, or of its MLP if it is dense."""
     vocab_size: Count | None = None
-    """Vocabulary of a random model. Default: the tokenizer's."""
+    """Vocabulary size of a random model. Default: the tokenizer's."""
     tie_embeddings: bool = False
-    """Whether a random model's LM head is its embedding."""
+    """Tie a random model's LM head to its embedding."""
     init_std: Positive = 0.02
-    """Standard deviation of a random model's matrices."""
+    """Standard deviation of a random model's weight matrices."""
     embedding_std: Positive = 1.0
-    """The same for its embedding, if untied. A small one collapses routing onto few experts."""
+    """Standard deviation of a random model's untied embedding. A small one collapses routing."""
+
+    @field_validator("hf_overrides")
+    @classmethod
+    def _drop_secrets(cls, overrides: dict[str, Any]) -> dict[str, Any]:
+        """No model reads a secret, and these keys are written to every config.json."""
+        return {
+            key: value for key, value in overrides.items() if redact({key: value}) == {key: value}
+        }
 
 
 class PrecisionConfig(Section):
     recipe: RecipeName = "nvfp4"
-    """For experts, or a dense model's MLPs: `nvfp4`, `nvfp4-w4a16`, `bf16` or `naive-nvfp4`."""
+    """Precision of the experts or dense MLPs: `nvfp4`, `nvfp4-w4a16`, `bf16` or `naive-nvfp4`."""
     bf16_first_layers: CountOrZero = 0
     """Keep the experts of the first N layers in BF16."""
     bf16_last_layers: CountOrZero = 0
@@ -53,10 +62,10 @@ class PrecisionConfig(Section):
     backward: Literal["dequantized", "original", "fp8"] = "dequantized"
     """The operands of the experts' backward: `dequantized`, `original`, or the faster `fp8`."""
     kv_cache: Literal["bf16", "fp8"] = "bf16"
-    """Keys and values in `bf16`, or in `fp8`, to which the learner rounds them too."""
+    """The KV cache's dtype, `bf16` or `fp8`. The learner rounds keys and values the same way."""
 
     @model_validator(mode="after")
-    def _fp8_has_packed_weights(self) -> Self:
+    def _check_fp8_backward(self) -> Self:
         if self.backward == "fp8" and not RECIPES[self.recipe].fp4_weights:
             raise ValueError(
                 f"precision.backward=fp8 needs 4-bit weights, which {self.recipe} does not have"
@@ -65,7 +74,7 @@ class PrecisionConfig(Section):
 
     @field_validator("recipe", mode="before")
     @classmethod
-    def _not_a_baseline(cls, name: Any) -> Any:
+    def _refuse_benchmark_baselines(cls, name: Any) -> Any:
         if name in ("te-bf16", "te-nvfp4"):
             raise ValueError(
                 "this baseline needs Transformer Engine and has no sampler, so it runs only in "
@@ -75,6 +84,7 @@ class PrecisionConfig(Section):
 
     @property
     def aligned(self) -> bool:
+        """Whether the sampler's and the learner's log-probs must be equal bit for bit."""
         return RECIPES[self.recipe].aligned
 
     @property
@@ -83,7 +93,7 @@ class PrecisionConfig(Section):
         return Recipe(fp4_weights=False, fp4_activations=False, aligned=self.aligned)
 
     def layer_recipe(self, index: int, layers: int) -> Recipe:
-        """The recipe of layer `index`, counted from 0, in a model of `layers` layers."""
+        """Return the recipe of layer `index`, counted from 0, in a model of `layers` layers."""
         if self.bf16_first_layers <= index < layers - self.bf16_last_layers:
             return RECIPES[self.recipe]
         return self.bf16_recipe
@@ -91,8 +101,8 @@ class PrecisionConfig(Section):
 
 class ParallelConfig(Section):
     tp: Count = 1
-    """Tensor parallel size, always with sequence parallelism."""
+    """Tensor parallel size. Sequence parallelism is always on with it."""
     ep: Count = 1
-    """Expert parallel size. It folds over the same ranks as TP and DP."""
+    """Expert parallel size. EP reuses the TP and DP ranks, so it needs no more GPUs."""
     pp: Count = 1
     """Pipeline parallel size."""

@@ -1,4 +1,4 @@
-"""The precision recipes."""
+"""The values of `precision.recipe`, and what each means for the experts."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,10 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Recipe:
-    """What the experts compute in, and whether sampler and learner must agree bit for bit."""
+    """Which operands of the experts' GEMMs are NVFP4.
+
+    Under an `aligned` recipe, the sampler's and the learner's log-probs are equal bit for bit.
+    """
 
     fp4_weights: bool
     fp4_activations: bool

@@ -1,4 +1,4 @@
-"""Where runs and exports keep the configs that they were made with."""
+"""Finds the configs that runs, checkpoints and exports store beside their weights."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _CHECKPOINT = re.compile(r"step-([0-9]+)")
 
 
 def newest_config(folder: Path) -> Path:
-    """The config of the weights in `folder`: a run's are those of its newest checkpoint."""
+    """Return the config that goes with the weights in `folder`: for a run, its newest save's."""
     by_step = {
         int(named[1]): path
         for path in folder.glob(f"checkpoints/*/{RUN_CONFIG}")
@@ -19,8 +19,8 @@ def newest_config(folder: Path) -> Path:
     return by_step[max(by_step)] if by_step else folder / RUN_CONFIG
 
 
-def run_that_saved(path: Path) -> Path | None:
-    """The run folder, if `path` is the config that the trainer wrote in it or in a checkpoint."""
+def owning_run(path: Path) -> Path | None:
+    """Return the folder of the run that wrote the config `path`, or None for a user's own file."""
     if path.name != RUN_CONFIG:
         return None
     folder = path.parent

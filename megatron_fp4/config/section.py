@@ -1,9 +1,11 @@
-"""What all sections of the configuration share: their base class and value types."""
+"""The base class of the config's sections, and the value types that they share."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from megatron_fp4.redaction import remember_secrets
 
 
 def _expand_home(value: Any) -> Any:
@@ -24,11 +26,16 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+# A list of strings, for which a single string may stand.
 Strings = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class Section(BaseModel):
-    """A frozen group of keys that refuses unknown ones. Each key's docstring is its manual."""
+    """An immutable group of config keys. Unknown keys are refused.
+
+    The docstring under each key becomes its row in docs/configuration.md, by way of
+    tools/config_reference.py.
+    """
 
     model_config = ConfigDict(
         extra="forbid",
@@ -36,4 +43,13 @@ class Section(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
+        hide_input_in_errors=True,
     )
+
+    def model_post_init(self, _context: Any) -> None:
+        remember_secrets(self.__dict__)
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A worker process gets its sections pickled, and must hide their secrets too."""
+        super().__setstate__(state)
+        remember_secrets(self.__dict__)

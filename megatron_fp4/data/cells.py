@@ -1,4 +1,4 @@
-"""Checks one cell of a row, and gives it the same form whichever format it came from."""
+"""Validates and normalises single cells, so that every file format gives the same values."""
 
 import ast
 import math
@@ -8,30 +8,33 @@ from typing import Any
 
 from pydantic_core import from_json
 
-Message = dict[str, Any]
+from megatron_fp4.chat import Message
 
-# slime's field and OpenAI's. A reply with 0 in either is context, and is not taught.
+# The loss-mask fields of slime and of OpenAI. `sft` does not train on a reply with 0 in either.
 MASK_FIELDS = ("step_loss_mask", "weight")
 MEDIA_KEYS = ("images", "image", "videos", "video", "audios", "audio")
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-_NESTED = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
-# Sets for coding agents name a container under `image`, which is no picture.
+_NESTED_START = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+# In data sets for coding agents, `image` names a container. Only a value like this is media.
 _MEDIA_FILE = re.compile(r"(?i)^(data|https?):|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)$")
-_EMPTY: tuple[Any, ...] = (None, "", "[]", "{}", [], {})
+_EMPTY_CELLS: tuple[Any, ...] = (None, "", "[]", "{}", [], {})
 
 
 class RowError(Exception):
-    """What is wrong with a row. The caller knows the file and line, and adds them."""
+    """A fault in one row. The caller adds the file and line, and raises a `UserError`."""
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a cell holds nothing, in any format's way of saying so."""
-    return value in _EMPTY or (isinstance(value, float) and math.isnan(value))
+    """Return whether a cell is null, NaN, or an empty string, list or object."""
+    return value in _EMPTY_CELLS or (isinstance(value, float) and math.isnan(value))
 
 
-def unpack(cell: Any) -> Any:
-    """Messages and objects may reach a cell as JSON text or, from pandas, as Python literals."""
-    if isinstance(cell, str) and _NESTED.match(cell):
+def parse_nested(cell: Any) -> Any:
+    """Parse a text cell that holds an object or a list of objects, and return others unchanged.
+
+    The text may be JSON, or a Python literal, which is what pandas writes to CSV.
+    """
+    if isinstance(cell, str) and _NESTED_START.match(cell):
         for parse in (from_json, ast.literal_eval):
             try:
                 value = parse(cell)
@@ -42,15 +45,8 @@ def unpack(cell: Any) -> Any:
     return cell
 
 
-def without_nulls(value: Any) -> Any:
-    """`value` without the null fields of its objects, at any depth."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
-
-
 def refuse_media(key: str, value: Any) -> None:
-    """A prompt would be trained on without the picture or sound that it asks about."""
+    """Refuse an image, video or audio cell, since the model would get the prompt without it."""
     if not is_empty(value) and (
         key != "image" or type(value) is not str or _MEDIA_FILE.search(value)
     ):
@@ -58,13 +54,13 @@ def refuse_media(key: str, value: Any) -> None:
 
 
 def as_text(value: Any) -> str | None:
-    """A scalar as text, or None for an empty cell."""
+    """Return a scalar cell as text, or None if it is empty or blank."""
     if type(value) is str and value.isascii():
         return value if value and not value.isspace() else None
     if isinstance(value, float):
         if math.isnan(value):
             return None
-        # Data frames turn a column of integers into floats, and 1e-07 is not how maths is written.
+        # Write 5.0 as 5, since data frames turn integers into floats, and 1e-07 as 0.0000001.
         value = format(Decimal(repr(value)), "f").removesuffix(".0")
     if value is None:
         return None
@@ -77,41 +73,45 @@ def as_text(value: Any) -> str | None:
     return text if text and not text.isspace() else None
 
 
-def as_token_ids(value: Any, vocab_size: int) -> tuple[int, ...]:
-    """A `prompt_ids` cell, checked against the vocabulary."""
+def as_token_ids(value: Any, vocab_size: int, column: str = "prompt_ids") -> tuple[int, ...]:
+    """Return the token ids in a cell, after checking that they are in the vocabulary."""
     if not (isinstance(value, list) and value and all(type(id_) is int for id_ in value)):
-        raise RowError("prompt_ids must be a list of one or more integers.")
+        raise RowError(f"{column} must be a list of one or more integers.")
     if min(value) < 0 or max(value) >= vocab_size:
-        stray = next(id_ for id_ in value if not 0 <= id_ < vocab_size)
+        outside = next(id_ for id_ in value if not 0 <= id_ < vocab_size)
         raise RowError(
-            f"prompt_ids holds {stray}, but the vocabulary has {vocab_size} tokens. "
-            "Tokenise the prompts with this model's tokenizer."
+            f"{column} holds {outside}, but the vocabulary has {vocab_size} tokens. "
+            "Tokenise the rows with this model's tokenizer."
         )
     return tuple(value)
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a list or an object is a conversation, in our layout or in ShareGPT's."""
+    """Return whether `value` is a message or a list of them, in OpenAI's or ShareGPT's form."""
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(first.keys() >= keys for keys in _MESSAGE_KEYS)
 
 
-def as_conversation(value: Any, is_padded: bool, *, is_open: bool = False) -> list[Message] | None:
-    """The messages in a cell, or None if it holds text. If it `is_open`, the last may be empty."""
-    # Other JSON in a text cell is meant as text.
-    if isinstance(value, str) and holds_messages(unpacked := unpack(value)):
-        value = unpacked
+def as_conversation(value: Any, *, last_may_be_empty: bool = False) -> list[Message] | None:
+    """Return the messages in a cell, or None if the cell holds plain text.
+
+    `last_may_be_empty` allows an empty last user message, which an environment will fill in.
+    """
+    # JSON in a text cell stays text, unless it holds messages.
+    if isinstance(value, str) and holds_messages(nested := parse_nested(value)):
+        value = nested
     if not isinstance(value, list | dict):
         return None
     items = value if isinstance(value, list) else [value]
-    messages = [_as_message(item, is_padded) for item in items]
-    if any(m["role"] == "user" and not m["content"] for m in messages[: -1 if is_open else None]):
+    messages = list(map(_as_message, items))
+    checked = messages[:-1] if last_may_be_empty else messages
+    if any(m["role"] == "user" and not m["content"] for m in checked):
         raise RowError('a user message has no "content". Fill it in, or remove the row.')
     return messages
 
 
-def _as_message(message: Any, is_padded: bool) -> Message:
-    """One message, with its content as text and without its empty fields."""
+def _as_message(message: Any) -> Message:
+    """Return one message with its content as a string and its null fields removed."""
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         raise RowError('write each message as {"role": "user", "content": "..."}.')
     content = message.get("content")
@@ -124,10 +124,10 @@ def _as_message(message: Any, is_padded: bool) -> Message:
     text = as_text(content)
     if len(message) == 2 and text is not None and text is message["content"]:
         return message
-    # Parquet gives every message the fields of all, and templates test whether a field exists.
+    # Templates test whether a field exists, so a null one is removed.
     fields = {key: value for key, value in message.items() if value is not None}
     for key in fields.keys() & MEDIA_KEYS:
         refuse_media(key, fields[key])
-    if not is_empty(calls := unpack(fields.pop("tool_calls", None))):
-        fields["tool_calls"] = without_nulls(calls) if is_padded else calls
+    if not is_empty(calls := parse_nested(fields.pop("tool_calls", None))):
+        fields["tool_calls"] = list(map(parse_nested, calls)) if isinstance(calls, list) else calls
     return fields | {"content": text or ""}

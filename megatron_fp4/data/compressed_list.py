@@ -1,4 +1,4 @@
-"""A list that stays compressed: millions of rows as Python objects would take gigabytes."""
+"""Keeps rows compressed in memory, since millions of Python objects would take gigabytes."""
 
 import pickle
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ _BLOCK_ITEMS = 64
 
 
 class CompressedList[T]:
-    """A read-only list in LZ4 blocks. Every read unpacks one block and returns a fresh copy."""
+    """A read-only list of pickled LZ4 blocks. Each read decompresses a block and returns a copy."""
 
     def __init__(self, items: Iterable[T]) -> None:
         self._codec = pa.Codec("lz4_raw")
@@ -25,11 +25,11 @@ class CompressedList[T]:
         return self._length
 
     def __iter__(self) -> Iterator[T]:
-        return (item for block in range(len(self._blocks)) for item in self._unpack(block))
+        return (item for block in range(len(self._blocks)) for item in self._decompress(block))
 
     def __getitem__(self, index: int) -> T:
         block, offset = divmod(range(self._length)[index], _BLOCK_ITEMS)
-        return self._unpack(block)[offset]
+        return self._decompress(block)[offset]
 
-    def _unpack(self, block: int) -> tuple[T, ...]:
+    def _decompress(self, block: int) -> tuple[T, ...]:
         return pickle.loads(self._codec.decompress(*self._blocks[block]))

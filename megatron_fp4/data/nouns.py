@@ -1,4 +1,4 @@
-"""Common English nouns, for the built-in word task. Each is one token in SmolLM2."""
+"""Common English nouns, for `task:next-word`. Each is one token in SmolLM2's vocabulary."""
 
 _TEXT = """
 apple arm army baby bag ball bank bath beach bear bed bee bell belt bird boat bone book boot bottle

@@ -1,4 +1,4 @@
-"""A data set whose rows are all checked when it opens, and tokenised only when they are used."""
+"""A data set of prompts. Every row is validated when it opens, and tokenised only when used."""
 
 import hashlib
 import marshal
@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from megatron_fp4.chat import Message, Tokenizer
 from megatron_fp4.config.data import DataConfig
-from megatron_fp4.data.formats.text import MAX_COLUMNS, Row, too_wide
-from megatron_fp4.data.layout import Example, Layout, RawPrompt
-from megatron_fp4.data.remarks import Remarks
-from megatron_fp4.data.rendering import Renderer
-from megatron_fp4.data.sources import Table, find_tables, short_name
-from megatron_fp4.data.store import CompressedList
+from megatron_fp4.data.cells import RowError
+from megatron_fp4.data.columns import ColumnMap, ParsedRow, RawPrompt
+from megatron_fp4.data.compressed_list import CompressedList
+from megatron_fp4.data.formats import MAX_COLUMNS, Row, row_too_wide
+from megatron_fp4.data.formats.shapes import has_json, with_json_decoded
+from megatron_fp4.data.linter import DatasetLinter
+from megatron_fp4.data.rendering import PromptRenderer
+from megatron_fp4.data.sources import Table, distinct_names, find_tables, short_name
 from megatron_fp4.data.summary import DataSummary
-from megatron_fp4.data.tokenizer import Tokenizer
-from megatron_fp4.data.values import Message, RowError
 from megatron_fp4.errors import UserError
 from megatron_fp4.terminal import warn
 
@@ -30,14 +31,21 @@ _SUMMARY_ROWS = 2_000
 
 @dataclass(frozen=True)
 class Prompt:
-    """Row `index` of a data set, rendered.
+    """One row of a data set, with its prompt rendered and tokenised.
 
-    answer: the gold answer for a built-in reward. `ground_truth` is the one for a user's.
-    response: the text of the row's last reply.
-    given: the row's own text or conversation, or None for token ids.
-    messages: what the chat template rendered, with `template_args`; None if it was bypassed.
-    row: the whole row, unchanged. `columns` is the row without its prompt.
-    where: the row's file and line.
+    Attributes:
+        index: the row's position in the data set.
+        ids, text: the prompt after the chat template, as token ids and as text.
+        answer: the gold answer for a built-in reward.
+        response: the text of the row's last assistant message or its response column, if any.
+        data_source, extra_info: the fields of these names that a verl-style reward receives.
+        ground_truth: the gold answer for a user's reward function.
+        raw_prompt: the row's own text or messages, or None if it gave token ids.
+        messages: the messages that the chat template rendered, or None if it was bypassed.
+        template_args: the arguments that the chat template was given.
+        row: the whole row, unchanged.
+        columns: the row without its prompt column.
+        where: the row's file and line, for error messages.
     """
 
     index: int
@@ -48,7 +56,7 @@ class Prompt:
     data_source: str
     extra_info: dict[str, Any]
     ground_truth: Any = field(default=None, compare=False)
-    given: str | list[Message] | None = field(default=None, compare=False)
+    raw_prompt: str | list[Message] | None = field(default=None, compare=False)
     messages: list[Message] | None = field(default=None, compare=False)
     template_args: dict[str, Any] = field(default_factory=dict, compare=False)
     row: Row = field(default_factory=dict, compare=False)
@@ -57,21 +65,28 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A stored row, read by its layout but not yet rendered."""
+class RowRecord:
+    """A row with its origin and its parsed fields. Unlike a `Prompt`, it is not tokenised."""
 
     table: Table
     where: str
     row: Row
-    layout: Layout
-    example: Example
+    column_map: ColumnMap
+    parsed: ParsedRow
 
 
 class PromptSet:
-    """The rows of `sources`, in order. `prompt_ids` must lie below `vocab_size`, if it is given.
+    """The rows of all `sources` in order, as a sequence of `Prompt`.
 
-    `fingerprint` is a digest of the rows and their order, whatever their files are called.
-    `revisions` has the commit of each hub data set.
+    Args:
+        need_answers: refuse a row that has no gold answer.
+        vocab_size: the bound on a row's `prompt_ids`. It defaults to the tokenizer's.
+
+    Attributes:
+        name: the data set's name in metrics.
+        fingerprint: a SHA-256 of the rows in order, which does not depend on the files' names.
+            Checkpoints store it, so that a resumed run notices changed data.
+        revisions: the commit of each hub data set, by repository.
     """
 
     def __init__(
@@ -84,19 +99,20 @@ class PromptSet:
         vocab_size: int | None = None,
     ) -> None:
         if not sources:
-            raise UserError("No data is named. Set data.train to a file, hf:owner/name or a task.")
+            raise UserError("No data is set. Set data.train to a file or to hf:owner/name.")
         self.name = "-".join(dict.fromkeys(map(short_name, sources)))
-        self.renderer = Renderer(tokenizer, config)
+        self.renderer = PromptRenderer(tokenizer, config)
         self._config = config
-        self._vocab_size = vocab_size or tokenizer.vocab_size
-        self._tables = [table for source in sources for table in find_tables(source, config)]
-        self._layout = lru_cache(maxsize=64)(self._find_layout)
+        self.vocab_size = vocab_size or tokenizer.vocab_size
+        names = distinct_names([*config.train, *config.eval, *sources])
+        self._tables = [t for source in sources for t in find_tables(source, names[source], config)]
+        self._column_map = lru_cache(maxsize=64)(self._make_column_map)
         self._prompt_hashes = array("q")
         self._digest = hashlib.sha256()
-        self._warned_of: set[object] = set()
-        remarks = Remarks(config, tokenizer)
-        self._rows = CompressedList(self._read(need_answers, remarks))
-        remarks.make(self.name)
+        self._warned_topics: set[object] = set()
+        linter = DatasetLinter(config, tokenizer)
+        self._rows = CompressedList(self._read(need_answers, linter))
+        linter.report(self.name)
         self.fingerprint = self._digest.hexdigest()
         self.revisions = {
             repo: commit for table in self._tables for repo, commit in table.revisions.items()
@@ -110,45 +126,49 @@ class PromptSet:
 
     def __getitem__(self, index: int) -> Prompt:
         index = range(len(self))[index]
-        entry = self.entry(index)
-        example, layout, row = entry.example, entry.layout, entry.row
-        with naming(entry.where):
-            text, ids = self.renderer.prompt(example)
-            response = layout.response(row, example)
-            data_source = layout.data_source(row)
+        record = self.record(index)
+        parsed, column_map, row = record.parsed, record.column_map, record.row
+        with locating_errors(record.where):
+            text, ids = self.renderer.prompt(parsed)
+            response = column_map.response(row, parsed)
+            data_source = column_map.data_source(row)
         return Prompt(
             index=index,
             ids=ids,
             text=text,
-            answer=example.answer,
+            answer=parsed.answer,
             response=(response[-1]["content"] or None) if response else None,
-            data_source=data_source or entry.table.name,
-            extra_info=layout.extra_info(row),
-            ground_truth=example.ground_truth,
-            given=None if isinstance(example.prompt, tuple) else example.prompt,
-            messages=self.renderer.conversation(example),
-            template_args=self.renderer.template_args(example),
+            data_source=data_source or record.table.name,
+            extra_info=column_map.extra_info(row),
+            ground_truth=parsed.ground_truth,
+            raw_prompt=None if isinstance(parsed.prompt, tuple) else parsed.prompt,
+            messages=self.renderer.conversation(parsed),
+            template_args=self.renderer.template_args(parsed),
             row=row,
-            columns=layout.without_prompt(row),
-            where=entry.where,
+            columns=column_map.without_prompt(row),
+            where=record.where,
         )
 
-    def entry(self, index: int) -> Entry:
-        """Row `index`, with nothing tokenised."""
-        return self._entry(*self._rows[index])
+    def record(self, index: int) -> RowRecord:
+        """Return row `index` without tokenising it."""
+        return self._record(*self._rows[index])
 
-    def entries(self) -> Iterator[Entry]:
-        """Every entry in order, which is far quicker than one by one."""
-        return (self._entry(*stored) for stored in self._rows)
+    def records(self) -> Iterator[RowRecord]:
+        """Yield every record in order. Unlike `record`, this decompresses each block once."""
+        return (self._record(*stored) for stored in self._rows)
 
     def warn_once(self, topic: object, message: str) -> None:
-        """Warn of something in the rows, but not again in every step or epoch."""
-        if topic not in self._warned_of:
-            self._warned_of.add(topic)
+        """Print a warning the first time `topic` comes up, and not again in later epochs."""
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             warn(message)
 
     def check(self, max_tokens: int, limit_text: str, count: int | None = None) -> None:
-        """Render the first `count` rows, or all. `limit_text` says why `max_tokens` is the most."""
+        """Refuse a row that fails to render or whose prompt has more than `max_tokens` tokens.
+
+        `limit_text` ends the error message by explaining the limit. If `count` is given, only
+        the first `count` rows are checked.
+        """
         for index in range(len(self))[:count]:
             prompt = self[index]
             if len(prompt.ids) > max_tokens:
@@ -174,6 +194,7 @@ class PromptSet:
         )
 
     def _renderable(self, indices: list[int]) -> Iterator[Prompt]:
+        """Yield these rows' prompts, leaving out bad rows if `data.skip_bad_rows` is set."""
         for index in indices:
             try:
                 yield self[index]
@@ -181,38 +202,46 @@ class PromptSet:
                 if not self._config.skip_bad_rows:
                     raise UserError(f"{error} {SKIP_HINT}") from error
 
-    def _read(self, need_answers: bool, remarks: Remarks) -> Iterator[tuple[int, int, Row]]:
+    def _read(self, need_answers: bool, linter: DatasetLinter) -> Iterator[tuple[int, int, Row]]:
+        """Validate, lint and hash each row, and yield `(table index, row number, row)`."""
         for table_index, table in enumerate(self._tables):
+            json_shapes = {name: shape for name, shape in table.shapes.items() if has_json(shape)}
             number = 0
-            for number, row in table.rows():
-                if len(row) > MAX_COLUMNS:
-                    raise too_wide(table.where(number), len(row))
-                layout = self._layout(table_index, tuple(row))
+            for number, stored in table.rows():
+                if len(stored) > MAX_COLUMNS:
+                    raise row_too_wide(table.where(number), len(stored))
+                column_map = self._column_map(table_index, tuple(stored))
                 try:
-                    example = layout.read(row, self._vocab_size, need_answers)
+                    row = with_json_decoded(stored, json_shapes) if json_shapes else stored
+                    parsed = column_map.parse(row, self.vocab_size, need_answers)
                 except RowError as error:
                     raise UserError(f"{table.where(number)}: {error}") from None
-                remarks.note(row, layout, example, table, number)
-                self._prompt_hashes.append(_hash(example.prompt))
-                self._digest.update(_as_bytes(row))
+                linter.observe(row, column_map, parsed, table, number)
+                self._prompt_hashes.append(_hash_prompt(parsed.prompt))
+                self._digest.update(_as_bytes(stored))
                 yield table_index, number, row
             if not number:
                 raise UserError(f"{table.label} has no rows. Add some, or leave the file out.")
+            if column_map.is_totals_row(row):
+                raise UserError(
+                    f"{table.where(number)}: this last row holds the table's totals. Delete it or, "
+                    "if it is a prompt, move it up."
+                )
 
-    def _find_layout(self, table_index: int, columns: tuple[str, ...]) -> Layout:
+    def _make_column_map(self, table_index: int, columns: tuple[str, ...]) -> ColumnMap:
         table = self._tables[table_index]
-        return Layout(columns, table.config, table.is_padded)
+        return ColumnMap(columns, table.config, table.shapes)
 
-    def _entry(self, table_index: int, number: int, row: Row) -> Entry:
+    def _record(self, table_index: int, number: int, row: Row) -> RowRecord:
         table = self._tables[table_index]
-        layout = self._layout(table_index, tuple(row))
-        example = layout.read(row, self._vocab_size, need_answer=False)
-        return Entry(table, table.where(number), row, layout, example)
+        column_map = self._column_map(table_index, tuple(row))
+        parsed = column_map.parse(row, self.vocab_size, need_answer=False)
+        return RowRecord(table, table.where(number), row, column_map, parsed)
 
 
 @contextmanager
-def naming(where: str) -> Iterator[None]:
-    """Put a row's file and line before whatever is found wrong with it."""
+def locating_errors(where: str) -> Iterator[None]:
+    """Prefix any error about a row with `where`, the row's file and line."""
     try:
         yield
     except (UserError, RowError) as error:
@@ -220,15 +249,19 @@ def naming(where: str) -> Iterator[None]:
 
 
 def _as_bytes(row: Row) -> bytes:
-    """Equal for equal rows, in every process. Pickle and later marshal formats share references."""
+    """Serialise a row for the fingerprint, so that equal rows give equal bytes in any process.
+
+    Pickle and marshal versions above 2 would not do: their output depends on which objects are
+    shared in memory.
+    """
     try:
         return marshal.dumps(row, 2)  # Several times as fast as `ascii`.
     except ValueError:  # Parquet may hold dates and decimals.
         return ascii(row).encode()
 
 
-def _hash(prompt: RawPrompt) -> int:
-    """Equal for equal prompts, within one process."""
+def _hash_prompt(prompt: RawPrompt) -> int:
+    """Hash a prompt for counting duplicates. The value holds only within one process."""
     if isinstance(prompt, list):
         return hash("\0".join([message["content"] for message in prompt]))
     return hash(prompt)

@@ -1,25 +1,24 @@
-"""From a row's prompt to the tokens that the model is given."""
+"""Turns a row's prompt into the text and the token ids that the model is given."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_fp4.chat import Message, Tokenizer
 from megatron_fp4.config.data import DataConfig
-from megatron_fp4.data.layout import EMPTY_PROMPT, Example
-from megatron_fp4.data.tokenizer import Tokenizer
-from megatron_fp4.data.values import Message
+from megatron_fp4.data.columns import EMPTY_PROMPT, ParsedRow
 from megatron_fp4.errors import UserError
 
 
 @dataclass(frozen=True)
-class Renderer:
+class PromptRenderer:
     """Applies the system prompt, the chat template and its arguments, as `config` asks."""
 
     tokenizer: Tokenizer
     config: DataConfig
 
-    def conversation(self, example: Example) -> list[Message] | None:
-        """The messages for the template, or None for token ids and raw text."""
-        prompt = example.prompt
+    def conversation(self, parsed: ParsedRow) -> list[Message] | None:
+        """Return the messages to render, or None if the prompt is token ids or raw text."""
+        prompt = parsed.prompt
         if isinstance(prompt, tuple) or (isinstance(prompt, str) and self.config.raw_prompts):
             return None
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -27,31 +26,34 @@ class Renderer:
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
 
-    def template_args(self, example: Example) -> dict[str, Any]:
-        """A row's own arguments win over the config's."""
-        return self.config.chat_template_args | example.template_args
+    def template_args(self, parsed: ParsedRow) -> dict[str, Any]:
+        """Return the chat template's arguments. A row's own override the config's."""
+        return self.config.chat_template_args | parsed.template_args
 
     def is_prefilled(self, messages: list[Message]) -> bool:
-        """Whether the response continues the last message."""
+        """Return whether the response continues the last message instead of starting a turn."""
         return self.config.continue_final_message and messages[-1]["role"] == "assistant"
 
-    def prompt(self, example: Example) -> tuple[str, list[int]]:
-        """The text and the ids of the example's prompt."""
-        if isinstance(example.prompt, tuple):
-            return self.tokenizer.decode(example.prompt), list(example.prompt)
-        if messages := self.conversation(example):
-            text, ids = self.ask(messages, self.template_args(example))
+    def prompt(self, parsed: ParsedRow) -> tuple[str, list[int]]:
+        """Return the text and the token ids of a row's prompt."""
+        if isinstance(parsed.prompt, tuple):
+            return self.tokenizer.decode(parsed.prompt), list(parsed.prompt)
+        if messages := self.conversation(parsed):
+            text, ids = self.render_messages(messages, self.template_args(parsed))
         else:
-            text = str(example.prompt)
+            text = str(parsed.prompt)
             ids = self.tokenizer.encode_untemplated(text)
-        if not ids and example.prompt == [EMPTY_PROMPT]:
-            return text, [0]  # A request needs a token. The episode renders its prompt anew.
+        if not ids and parsed.prompt == [EMPTY_PROMPT]:
+            # A request needs at least one token. The episode replaces this prompt with its own.
+            return text, [0]
         if not ids:
             raise UserError("the prompt has no tokens. Fill it in, or remove the row.")
         return text, ids
 
-    def ask(self, messages: list[Message], arguments: dict[str, Any]) -> tuple[str, list[int]]:
-        """The text and the ids after which the model answers `messages`."""
+    def render_messages(
+        self, messages: list[Message], arguments: dict[str, Any]
+    ) -> tuple[str, list[int]]:
+        """Return the text and the token ids that prompt the model to reply to `messages`."""
         if self.is_prefilled(messages):
             arguments = arguments | {"add_generation_prompt": False, "continue_final_message": True}
         text = self.tokenizer.render(messages, arguments)

@@ -1,6 +1,8 @@
-"""The endless, resumable order in which training visits prompts."""
+"""Iterates over the training prompts without end, in a seeded order that a run can resume."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
 
 import numpy as np
 
@@ -10,13 +12,16 @@ from megatron_fp4.errors import UserError
 from megatron_fp4.seeds import derive_seed
 
 # Tokenising millions of rows to prove that none fits would look like a hang.
-_MAX_DROPPED_STREAK = 10_000
+_MAX_CONSECUTIVE_DROPS = 10_000
 
 
 class PromptStream:
-    """The prompts of a set, epoch after epoch, each in its own seeded order.
+    """Yields a data set's prompts epoch after epoch, with a new seeded shuffle for each epoch.
 
-    `position` counts the rows visited, dropped ones too, and is all that a resume needs.
+    Attributes:
+        position: the number of rows visited, including dropped ones. With the seed, it is all the
+            state that a resumed run needs.
+        dropped: the number of overlong or bad rows that this stream has passed over.
     """
 
     def __init__(
@@ -35,17 +40,29 @@ class PromptStream:
         return self.position / len(self.rows)
 
     def take(self, count: int) -> list[Prompt]:
-        """The next `count` prompts that fit in `data.max_prompt_tokens`."""
+        """Return the next `count` prompts that fit in `data.max_prompt_tokens`."""
         return self.take_as(count, lambda prompt: prompt)
 
+    def preview(self, count: int) -> list[Prompt]:
+        """Return what `take(count)` would, without moving on, and only up to a row that raises."""
+        ahead = copy(self)
+        prompts: list[Prompt] = []
+        with suppress(UserError):
+            while len(prompts) < count:
+                prompts += ahead.take(1)
+        return prompts
+
     def take_as[T](self, count: int, convert: Callable[[Prompt], T]) -> list[T]:
-        """`take`, with each prompt converted. A `UserError` from `convert` marks a bad row."""
+        """Like `take`, but return `convert(prompt)` for each prompt.
+
+        If `convert` raises a `UserError`, the row counts as bad, as if it had failed to render.
+        """
         return [self._next(convert) for _ in range(count)]
 
     def _next[T](self, convert: Callable[[Prompt], T]) -> T:
         overlong: dict[int, int] = {}
         bad: set[int] = set()
-        while len(overlong) + len(bad) < min(len(self.rows), _MAX_DROPPED_STREAK):
+        while len(overlong) + len(bad) < min(len(self.rows), _MAX_CONSECUTIVE_DROPS):
             index = self._next_index()
             try:
                 prompt = self.rows[index]
@@ -53,25 +70,24 @@ class PromptStream:
                     return convert(prompt)
                 overlong[index] = len(prompt.ids)
             except UserError as error:
-                self._skip(index, error)
+                self._skip_or_raise(index, error)
                 bad.add(index)
             self.dropped += 1
-        raise self._nothing_left(overlong, len(bad))
+        raise self._no_usable_rows(overlong, len(bad))
 
-    def _skip(self, index: int, error: UserError) -> None:
+    def _skip_or_raise(self, index: int, error: UserError) -> None:
         if not self._config.skip_bad_rows:
             raise UserError(f"{error} {SKIP_HINT}") from error
         self.rows.warn_once(index, f"Skipped a row. {error}")
 
-    def _nothing_left(self, overlong: dict[int, int], bad: int) -> UserError:
-        streak = len(overlong) + bad
-        which = (
-            "Every prompt" if streak == len(self.rows) else f"Each of {streak:,} prompts in a row"
-        )
+    def _no_usable_rows(self, overlong: dict[int, int], bad: int) -> UserError:
+        dropped = len(overlong) + bad
+        is_all = dropped == len(self.rows)
+        subject = "Every prompt" if is_all else f"Each of {dropped:,} consecutive prompts"
         if bad:
-            return UserError(f"{which} of {self.rows.name} is bad or overlong. See the warnings.")
+            return UserError(f"{subject} of {self.rows.name} is bad or overlong. See the warnings.")
         return UserError(
-            f"{which} of {self.rows.name} has more than {self._config.max_prompt_tokens} tokens "
+            f"{subject} of {self.rows.name} has more than {self._config.max_prompt_tokens} tokens "
             f"after templating; the shortest has {min(overlong.values())}. "
             "Raise data.max_prompt_tokens."
         )
@@ -79,7 +95,8 @@ class PromptStream:
     def _next_index(self) -> int:
         epoch, offset = divmod(self.position, len(self.rows))
         if self._config.shuffle and epoch != self._shuffled_epoch:
-            # RandomState gives the same order in every NumPy release, so upgrades resume alike.
+            # RandomState's output is the same in every NumPy release, so a run that is resumed
+            # after an upgrade keeps its order.
             bits = np.random.MT19937(derive_seed("data order", self._seed, epoch))
             self._order = np.random.RandomState(bits).permutation(len(self.rows))
             self._shuffled_epoch = epoch

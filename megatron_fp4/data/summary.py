@@ -1,4 +1,4 @@
-"""What a user sees of a data set before training starts."""
+"""The summary of a data set that is printed before training starts."""
 
 from dataclasses import dataclass
 from textwrap import indent
@@ -11,7 +11,10 @@ _SHOWN_CHARS = 1_200
 class DataSummary:
     """A data set's counts and its first row.
 
-    `duplicates` repeat an earlier prompt. `overlong` is scaled up from `measured_rows`.
+    Attributes:
+        duplicates: the number of rows that repeat an earlier row's prompt.
+        overlong: the number of prompts with more than `max_prompt_tokens` tokens.
+        measured_rows: the size of the sample from which `overlong` was estimated.
     """
 
     name: str
@@ -24,12 +27,13 @@ class DataSummary:
     first_answer: Any
 
     @property
-    def sampled(self) -> bool:
+    def is_estimate(self) -> bool:
         return self.measured_rows < self.rows
 
     def describe(self) -> str:
+        """Format the summary for the terminal."""
         overlong = f"{self.overlong:,} overlong (over {self.max_prompt_tokens:,} tokens)"
-        if self.sampled:
+        if self.is_estimate:
             overlong = f"about {overlong}, from a sample of {self.measured_rows:,}"
         answer = "none" if self.first_answer is None else _shorten(str(self.first_answer))
         return (
@@ -40,6 +44,6 @@ class DataSummary:
 
 
 def _shorten(text: str) -> str:
-    """Keep both ends, since that is where a chat template does its work."""
+    """Cut the middle out of a long text. The ends stay, since they show the chat template."""
     half = _SHOWN_CHARS // 2
     return text if len(text) <= _SHOWN_CHARS else f"{text[:half]} [...] {text[-half:]}"

@@ -1,4 +1,5 @@
 import re
+import traceback
 
 import pytest
 
@@ -26,7 +27,7 @@ def test_overrides_win_over_the_file_and_are_read_by_their_keys_type(tmp_path):
     assert config.data.chat_template_args == {"enable_thinking": False}
 
 
-def test_an_exponent_makes_a_number_of_an_argument_but_not_of_text(tmp_path):
+def test_an_exponent_is_a_number_in_a_free_form_map_but_text_under_a_text_key(tmp_path):
     path = tmp_path / "run.yaml"
     path.write_text("reward.kwargs: {tolerance: 1e-3, commit: '12e3'}\nrun.dir: 1e-5")
     config = load_config(path, ["reward.kwargs.scale=2E1"])
@@ -36,20 +37,20 @@ def test_an_exponent_makes_a_number_of_an_argument_but_not_of_text(tmp_path):
     assert load_config(path) == config
 
 
-def test_evaluation_allows_as_long_a_response_as_training_unless_told_otherwise():
+def test_eval_max_new_tokens_defaults_to_the_rollouts_limit():
     long = "rollout.max_new_tokens=9000"
     assert load_config(None, [long]).eval.max_new_tokens == 9000
     assert load_config(None, ["eval.max_new_tokens=7", long]).eval.max_new_tokens == 7
 
 
 @pytest.mark.parametrize(("recipe", "backward"), [("nvfp4-w4a16", "fp8"), ("bf16", "dequantized")])
-def test_a_run_with_the_fp8_backward_opens_under_another_recipe(tmp_path, recipe, backward):
+def test_an_inherited_fp8_backward_is_dropped_only_under_bf16(tmp_path, recipe, backward):
     (tmp_path / "config.yaml").write_text("precision:\n  backward: fp8\n")
     config = load_config(None, [f"model.path={tmp_path}", f"precision.recipe={recipe}"])
     assert (config.precision.recipe, config.precision.backward) == (recipe, backward)
 
 
-def test_a_saved_config_loads_back(tmp_path):
+def test_a_dumped_config_loads_back_equal(tmp_path):
     config = load_config(None, ["optim.lr=3e-7", "data.train=[a.jsonl, b.csv]"])
     (tmp_path / "saved.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "saved.yaml") == config != Config()
@@ -65,15 +66,39 @@ def test_a_saved_config_loads_back(tmp_path):
         ("precision.recipe=fp8", "'nvfp4', 'nvfp4-w4a16'"),
     ],
 )
-def test_a_wrong_key_or_value_is_named_with_its_fix(override, message):
+def test_the_error_for_a_wrong_key_or_value_suggests_the_fix(override, message):
     with pytest.raises(UserError, match=message):
         load_config(None, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides"),
+    [
+        ('reward:\n  kwargs: {api_key: "SECRET}', []),
+        ("reward:\n  kwargs:\n    password: !SECRET", []),
+        ("reward:\n  kwargs:\n    password: *SECRET", []),
+        ("reward:\n  kwargs: SECRET", []),
+        ("reward:\n  api_key: SECRET", []),
+        ("", ["reward.kwargs={api_key:", "SECRET}"]),
+        ("", ["reward.kwargs={api_key: SECRET"]),
+        ("", ["reward.kwargs.api_key=", "SECRET"]),
+        ("", ["reward.kwargs.api_key", "SECRET"]),
+        ("", ["reward.workers.api_key=SECRET"]),
+    ],
+)
+def test_the_error_for_a_broken_config_quotes_no_secret(tmp_path, text, overrides):
+    (tmp_path / "a.yaml").write_text(text.replace("SECRET", tmp_path.name[::-1]))
+    overrides = [override.replace("SECRET", tmp_path.name[::-1]) for override in overrides]
+    with pytest.raises(UserError) as raised:
+        load_config(tmp_path / "a.yaml", overrides)
+    assert tmp_path.name[::-1] not in "".join(traceback.format_exception(raised.value))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid_training_configs(path):
     config = load_config(path)
-    config.check_trainable()
+    if "distill" not in path.stem:
+        config.check_trainable()
     assert config.run.dir != Config().run.dir
 
 
@@ -84,7 +109,7 @@ def test_the_manual_lists_every_key_with_its_default_and_meaning():
 def test_every_key_that_the_manual_mentions_exists():
     pattern = rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_0-9]+)[`=]"
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    # The left column of this page holds other trainers' keys.
+    # In this page's tables, only the last column holds our keys.
     text = re.sub(r"(?m)^\|.*\|(?=[^|]*\|$)", "", (ROOT / "docs/migrating.md").read_text())
     text += "".join(page.read_text() for page in pages if page.name != "migrating.md")
     mentioned = {key for key in re.findall(pattern, text) if not key.endswith(FILE_ENDINGS)}

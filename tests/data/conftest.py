@@ -3,8 +3,9 @@ from functools import cache
 
 import pytest
 
+from megatron_fp4.chat import load_tokenizer
 from megatron_fp4.config.data import DataConfig
-from megatron_fp4.data import PromptSet, load_tokenizer
+from megatron_fp4.data import PromptSet
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -25,6 +26,8 @@ def byte_tokenizer():
 
 @pytest.fixture(scope="session")
 def with_template(byte_tokenizer, tmp_path_factory):
+    """Return a function that gives the byte tokenizer with a chat template."""
+
     @cache
     def with_template(template):
         folder = tmp_path_factory.mktemp("chat")
@@ -42,6 +45,8 @@ def chat_tokenizer(with_template):
 
 @pytest.fixture(scope="session")
 def open_set(byte_tokenizer):
+    """Return a function that opens a `PromptSet`, with `data.*` settings as keywords."""
+
     def open_set(*sources, tokenizer=byte_tokenizer, need_answers=True, **settings):
         names, config = [str(source) for source in sources], DataConfig(**settings)
         return PromptSet(names, config, tokenizer, need_answers=need_answers)
@@ -51,6 +56,8 @@ def open_set(byte_tokenizer):
 
 @pytest.fixture
 def jsonl(tmp_path):
+    """Return a function that writes rows to a JSON Lines file and returns its path."""
+
     def jsonl(*rows, name="rows.jsonl"):
         path = tmp_path / name
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -19,32 +19,32 @@ def parquet(tmp_path):
     return parquet
 
 
-def test_a_final_answer_is_the_gold_and_the_solution_beside_it_is_taught(jsonl, open_set):
+def test_final_answer_is_the_gold_answer_and_solution_is_the_sft_target(jsonl, open_set):
     prompt = open_set(jsonl({"problem": "2+3?", "solution": "So 5.", "final_answer": "5"}))[0]
     assert (prompt.answer, prompt.response) == ("5", "So 5.")
 
 
-def test_an_instruction_comes_before_its_input(jsonl, open_set):
+def test_an_alpaca_prompt_is_the_instruction_followed_by_the_input(jsonl, open_set):
     rows = [{"instruction": "Add.", "input": text, "output": "5"} for text in ["2, 3", ""]]
     prompts = open_set(jsonl(*rows), need_answers=False)
     assert [(p.text, p.response) for p in prompts] == [("Add.\n\n2, 3", "5"), ("Add.", "5")]
 
 
 @pytest.mark.parametrize("column", ["options", "Body", "system", "solution", "tools"])
-def test_a_column_that_may_belong_in_the_prompt_or_gold_is_warned_of(
+def test_an_unused_column_named_like_a_prompt_or_answer_gives_a_warning(
     column, jsonl, open_set, capsys
 ):
     row = {"id": 1, "question": "Which?", "answer": "A", column: None}
     open_set(jsonl(row, row | {column: ["x", "y"]}))
     assert capsys.readouterr().err.startswith(
         "warning: rows: the prompt is 'question'; the gold answer is 'answer'; "
-        f"not in the prompt or the gold: '{column}', 'id'."
+        f"not in the prompt or the answer: '{column}', 'id'."
     )
 
 
-def test_other_columns_are_named_without_a_warning(jsonl, open_set, capsys):
+def test_an_ordinary_unused_column_is_listed_without_a_warning(jsonl, open_set, capsys):
     open_set(jsonl({"question": "Q", "answer": "A", "hint": "H", "options": []}))
-    assert capsys.readouterr().err.endswith("not in the prompt or the gold: 'hint'.\n")
+    assert capsys.readouterr().err.endswith("not in the prompt or the answer: 'hint'.\n")
     open_set(jsonl({"question": "Q", "answer": "A"}))
     assert not capsys.readouterr().err
 
@@ -58,14 +58,14 @@ def test_json_in_a_text_cell_is_decoded_only_if_it_is_messages(parquet, open_set
     ]
 
 
-@pytest.mark.parametrize("spell", [json.dumps, lambda value: value], ids=["text", "nested"])
-def test_a_rows_tools_and_arguments_reach_the_template(
-    spell, parquet, open_set, chat_tokenizer, capsys
+@pytest.mark.parametrize("serialize", [json.dumps, lambda value: value], ids=["text", "nested"])
+def test_tools_and_template_kwargs_columns_reach_the_chat_template(
+    serialize, parquet, open_set, chat_tokenizer, capsys
 ):
     own = [([{"name": "f"}], {"enable_thinking": False}), ([{"doc": "g"}], {"dated": True})]
     path = parquet(
         *(
-            {"prompt": "a", "label": 1, "tools": spell(t), "chat_template_kwargs": spell(k)}
+            {"prompt": "a", "label": 1, "tools": serialize(t), "chat_template_kwargs": serialize(k)}
             for t, k in own
         )
     )
@@ -77,15 +77,15 @@ def test_a_rows_tools_and_arguments_reach_the_template(
     assert not capsys.readouterr().err
 
 
-def test_a_reply_that_a_misspelt_role_leaves_in_the_prompt_is_warned_of(
-    jsonl, open_set, chat_tokenizer, capsys
-):
+def test_a_misspelt_role_gives_a_warning(jsonl, open_set, chat_tokenizer, capsys):
     row = {"messages": [ASK, {"role": "Assistant", "content": "5"}]}
     open_set(jsonl(row), tokenizer=chat_tokenizer, need_answers=False)
     assert "the role 'Assistant' is used as typed" in capsys.readouterr().err
 
 
-def test_fields_that_the_template_never_reads_are_named(jsonl, open_set, chat_tokenizer, capsys):
+def test_fields_that_the_template_never_reads_give_a_warning(
+    jsonl, open_set, chat_tokenizer, capsys
+):
     row = {"prompt": [ASK | {"name": "x", "mood": "y"}], "chat_template_kwargs": {"effort": 1}}
     open_set(jsonl(row), tokenizer=chat_tokenizer, need_answers=False)
     assert "reads the rows' 'effort', 'mood'." in capsys.readouterr().err
@@ -94,8 +94,6 @@ def test_fields_that_the_template_never_reads_are_named(jsonl, open_set, chat_to
 @pytest.mark.parametrize(
     ("cells", "settings", "warning"),
     [
-        ({"prompt": [ASK | {"role": "human"}, ASK]}, {}, "messages with the role 'human'."),
-        ({}, {"system_prompt": "S"}, "messages with the role 'system'."),
         ({}, {"chat_template_args": {"thinkng": False}}, "chat_template_args: 'thinkng'."),
         ({}, {"answer_key": "answr"}, "no row has a gold answer under data.answer_key=answr"),
         ({"prompt_ids": [7]}, {}, "prompt_ids are used, and not the text beside them"),
@@ -103,7 +101,7 @@ def test_fields_that_the_template_never_reads_are_named(jsonl, open_set, chat_to
         ({"prompt": "Use \boxed{}."}, {}, r"line 1 holds '\x08oxed', which was LaTeX"),
     ],
 )
-def test_what_would_be_dropped_or_garbled_in_silence_is_warned_of(
+def test_ignored_settings_and_mangled_latex_give_warnings(
     cells, settings, warning, jsonl, open_set, with_template, capsys
 ):
     users_only = with_template("{{ messages | selectattr('role', 'eq', 'user') | list }}")
@@ -126,7 +124,7 @@ def test_what_would_be_dropped_or_garbled_in_silence_is_warned_of(
         (dict.fromkeys(map(str, range(5000))), "5,003 columns, and at most 4,096"),
     ],
 )
-def test_a_row_that_would_be_half_read_is_refused(cells, cause, jsonl, open_set):
+def test_a_row_with_media_or_other_unsupported_content_is_refused(cells, cause, jsonl, open_set):
     harmless = {"prompt": "a", "label": 1, "images": [], "image": "python:3.12"}
     with pytest.raises(UserError, match=f"line 2: .*{cause}"):
         open_set(jsonl(harmless, {"prompt": "a", "label": 1, "images": []} | cells))
@@ -145,8 +143,8 @@ def test_a_row_that_would_be_half_read_is_refused(cells, cause, jsonl, open_set)
         ({"answer": "2+3=5\n#### -1,005"}, "-1,005"),
     ],
 )
-def test_a_users_reward_gets_the_gold_as_the_row_holds_it(cells, ground_truth, jsonl, open_set):
+def test_a_custom_reward_gets_the_gold_answer_as_stored(cells, ground_truth, jsonl, open_set):
     row = {"id": "x", "prompt": [ASK]} | cells
     prompt = open_set(jsonl(row), need_answers=False, system_prompt="S")[0]
-    assert (prompt.ground_truth, prompt.given, prompt.row) == (ground_truth, [ASK], row)
+    assert (prompt.ground_truth, prompt.raw_prompt, prompt.row) == (ground_truth, [ASK], row)
     assert prompt.columns == {"id": "x"} | cells

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_fp4.data import read_jsonl
+from megatron_fp4.data.formats import json_document
 from megatron_fp4.errors import UserError
 
 CLEAN = [("Café, 2+3?", "5"), ("Half of 1?", "0.5")]
@@ -23,10 +24,14 @@ SAVED_AS = {
     "joined.jsonl": f"\ufeff{ROWS[0]}\n\ufeff{ROWS[1]}".encode(),
     "cr.jsonl": "\r".join(ROWS).encode(),
     "utf16.jsonl": JSONL.encode("utf-16"),
+    "unmarked-utf16.jsonl": JSONL.encode("utf-16-le"),
     "ZIPPED.JSONL.gz": gzip.compress(JSONL.encode()),
     "lines.json": JSONL.encode(),
     "array.json": f"\ufeff[\r\n{ROWS[0]},\r\n{ROWS[1]}\r\n]".encode(),
     "wrapped.json": f'{{"data": [{ROWS[0]}, {ROWS[1]}]}}'.encode(),
+    "versioned.json": f'{{"version": "1", "data": [{ROWS[0]}, {ROWS[1]}]}}'.encode(),
+    "noted.json": f'{{"data": [{ROWS[0]}, {ROWS[1]}], "note": "x"}}'.encode(),
+    "table.json": f'{{"schema": {{"data": []}}, "rows": [{ROWS[0]}, {ROWS[1]}], "n": 2}}'.encode(),
     "commas.json": f"[{ROWS[0]}\n{ROWS[1]},\n]".encode("utf-32"),
     "nan.json": f'[{ROWS[0][:-1]}, "level": NaN, "id": {10**30}}}, {ROWS[1]}]'.encode(),
     "scraped.json": f'[{ROWS[0][:-1]}, "source": "\\ud83d, \\uDE00"}}, {ROWS[1]}]'.encode(),
@@ -43,15 +48,22 @@ BAD = {
     "list.jsonl": (GOOD + b"\n[1]\n", "line 2: the row is not a JSON object"),
     "deep.jsonl": (b"[" * 100_000, "line 1: invalid JSON"),
     "latin.jsonl": (GOOD + b'\n{"prompt": "caf\xe9"}', "line 2: the text is not UTF-8"),
-    "unmarked.jsonl": (GOOD.decode().encode("utf-16-le"), "line 1: the text holds a NUL"),
+    "nul.jsonl": (GOOD + b"\n\0\0\0\0", "line 2: the text holds a NUL"),
     "cut.jsonl.gz": (gzip.compress(GOOD)[:-12], "is damaged"),
     "empty.jsonl": (b"\n", "has no rows"),
     "syntax.json": (b"[\n" + GOOD + b',\n{\n"prompt" 1}]', "line 4: invalid JSON"),
-    "merged.json": (b"[" + GOOD[:-1] + b"\n" + GOOD[1:] + b"]", "line 2: .*comma"),
+    "merged.json": (b"[" + GOOD[:-1] + b"\n" + GOOD[1:] + b"]", "line 2: .*Expecting ','"),
     "cut.json": (b"[\n" + GOOD + b",", "line 2: .*ends before"),
     "two-lists.json": (b"[" + GOOD + b"]\n[" + GOOD + b"]", "line 2: .*unexpected"),
     "deep.json": (b"[" * 100_000, "line 1: invalid JSON"),
     "deep-row.json": (b'{"prompt": ' + b"[" * 100_000, "line 1: .*nested more than"),
+    "deep-cell.json": (b'[\n{"x": ' + b"[" * 200 + b"]" * 200 + b"}]", "line 2: .*nested more"),
+    "digits.json": (b'[\n{"x": ' + b"1" * 5000 + b"}]", "line 2: .*too many digits"),
+    "number.json": (b"[" + GOOD + b",\n7]", "line 2: .*not an object"),
+    "wrapped-row.json": (b'{"v": 1,\n"data": [\n{"prompt": "a"}]}', "line 3: no gold answer"),
+    "wrapped-cut.json": (b'{"v": 1,\n"data": [' + GOOD + b"]", "line 2: .*ends before"),
+    "wrapped-twice.json": (b'{"data": [' + GOOD + b'],\n"rows": []}', "line 2: .*second list"),
+    "two-wrappers.json": (b'{"data": [' + GOOD + b']}\n{"data": []}', "line 2: .*unexpected"),
     "latin.json": (b"[" + GOOD + b',\n{"prompt": "caf\xe9"}]', "line 2: the text is not UTF-8"),
     "cut.json.gz": (gzip.compress(GOOD)[:-12], "is damaged"),
     "surrogate.json": (b'[{"prompt": "\\ud83d", "answer": 1}]', "line 1: .*not valid Unicode"),
@@ -89,13 +101,13 @@ def write(path, rows):
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
-def test_a_file_as_people_save_it_gives_the_clean_prompts(name, tmp_path, open_set):
+def test_encodings_line_ends_and_export_quirks_give_the_same_prompts(name, tmp_path, open_set):
     (tmp_path / name).write_bytes(SAVED_AS[name])
     assert pairs(open_set(tmp_path / name)) == CLEAN
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_file_is_named_with_its_line_and_cause(name, tmp_path, open_set):
+def test_a_bad_file_is_refused_with_its_name_line_and_cause(name, tmp_path, open_set):
     content, cause = BAD[name]
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{cause}"):
@@ -114,7 +126,7 @@ def test_a_row_past_the_size_limit_is_refused(suffix, where, large, tmp_path, op
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
-def test_a_file_of_many_buffers_keeps_every_row_in_order(suffix, tmp_path, open_set):
+def test_a_file_larger_than_the_read_buffer_keeps_every_row_in_order(suffix, tmp_path, open_set):
     rows = [{"prompt": f"{i} " * 300, "answer": str(i)} for i in range(1500)]
     prompts = open_set(write(tmp_path / f"rows.{suffix}", rows))
     assert len(prompts) == 1500
@@ -131,18 +143,42 @@ def test_numbers_in_a_semicolon_file_keep_their_value(cells, answers, tmp_path, 
     assert [prompt.answer for prompt in open_set(tmp_path / "a.csv")] == answers
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
-def test_messages_and_objects_in_csv_cells_are_unpacked(spell, tmp_path, open_set):
+@pytest.mark.parametrize("serialize", [json.dumps, repr])
+def test_json_and_python_literals_in_csv_cells_are_parsed(serialize, tmp_path, open_set):
     messages, reward = [{"role": "user", "content": "It's 2+3"}], {"ground_truth": "5"}
-    path = write(tmp_path / "a.csv", [{"prompt": spell(messages), "reward_model": spell(reward)}])
+    path = write(
+        tmp_path / "a.csv", [{"prompt": serialize(messages), "reward_model": serialize(reward)}]
+    )
     assert pairs(open_set(path)) == [("It's 2+3", "5")]
 
 
-def test_json_escapes_keep_their_meaning_wherever_a_read_ends(tmp_path, open_set, monkeypatch):
+def test_json_escapes_and_lone_surrogates_survive_reading(tmp_path, open_set):
     rows = [{"prompt": '😀 \\ud83d {"a"}', "answer": "1", "source": "\ud83d"}]
-    for size in range(1, 9):
-        monkeypatch.setattr("megatron_fp4.data.formats.json_array._READ_CHARS", size)
-        assert [prompt.row for prompt in open_set(write(tmp_path / "a.json", rows))] == rows
+    assert [prompt.row for prompt in open_set(write(tmp_path / "a.json", rows))] == rows
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": "a", "answer": "1", "examples": [{"prompt": "b", "answer": "2"}]}],
+        [{"id": 1, "data": [{"x": 1}], "prompt": "a", "answer": "1"}] * 2,
+        [{"data": [1, 2], "prompt": "a", "answer": "1"}] * 2,
+    ],
+)
+def test_a_json_row_with_a_data_or_examples_column_is_not_unwrapped(rows, tmp_path, open_set):
+    (tmp_path / "a.json").write_text("\n".join(map(json.dumps, rows)))
+    assert [prompt.row for prompt in open_set(tmp_path / "a.json")] == rows
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
+def test_a_json_document_past_the_size_limit_is_refused(name, tmp_path, open_set, monkeypatch):
+    monkeypatch.setattr(json_document, "MAX_DOCUMENT_BYTES", 1000)
+    encode = gzip.compress if name.endswith(".gz") else bytes
+    (tmp_path / name).write_bytes(encode(GOOD.ljust(1000)))
+    assert pairs(open_set(tmp_path / name)) == [("a", "b")]
+    (tmp_path / name).write_bytes(encode(GOOD.ljust(1001)))
+    with pytest.raises(UserError, match=rf"{name} is larger than 1,000 bytes.*\.jsonl"):
+        open_set(tmp_path / name)
 
 
 def test_read_jsonl_numbers_lines_and_keeps_floats_exact(tmp_path):
@@ -171,7 +207,9 @@ def test_every_format_returns_what_was_written(tmp_path_factory, open_set, writt
 @given(
     st.sampled_from(sorted(SAVED_AS)), st.integers(0, 90), st.integers(0, 9), st.binary(max_size=4)
 )
-def test_a_damaged_file_opens_or_is_named(tmp_path_factory, open_set, name, at, cut, junk):
+def test_a_corrupted_file_either_opens_or_gives_an_error_that_names_it(
+    tmp_path_factory, open_set, name, at, cut, junk
+):
     path = tmp_path_factory.getbasetemp() / name
     path.write_bytes(SAVED_AS[name][:at] + junk + SAVED_AS[name][at + cut :])
     try:

@@ -36,7 +36,10 @@ REPOS = {
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The three calls of a download. Each data file has one row, whose prompt is its name."""
+    """A mock hub that serves repository info, file listings and files.
+
+    Each data file has one row, whose prompt is the file's name.
+    """
 
     def do_GET(self):
         path = urlsplit(self.path).path.removeprefix("/api").removeprefix("/datasets/")
@@ -98,7 +101,7 @@ def hub(monkeypatch, tmp_path):
         ("x/test-only", ["test.jsonl"]),
     ],
 )
-def test_a_spec_selects_the_files_of_one_split(spec, files, open_set):
+def test_a_hub_source_selects_the_files_of_one_split(spec, files, open_set):
     assert [prompt.text for prompt in open_set(f"hf:{spec}")] == files
 
 
@@ -112,7 +115,7 @@ def test_a_spec_selects_the_files_of_one_split(spec, files, open_set):
         ("x/flat:a:b:c", "too many parts"),
     ],
 )
-def test_a_spec_that_selects_nothing_says_what_there_is(spec, message, open_set):
+def test_an_invalid_hub_source_is_refused_with_the_cause_or_the_options(spec, message, open_set):
     with pytest.raises(UserError, match=message):
         open_set(f"hf:{spec}")
 

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megatron_fp4.data import Prompt, load_tokenizer
+from megatron_fp4.chat import load_tokenizer
+from megatron_fp4.data import Prompt
 from megatron_fp4.errors import UserError
 
 ASK = {"role": "user", "content": "2+3?"}
@@ -49,12 +50,14 @@ def test_verl_parquet_needs_no_settings(tmp_path, open_set, chat_tokenizer):
         ({"prompt": [ASK | {"content": [{"type": "text", "text": "2+3?"}]}], "label": 5}, "5"),
     ],
 )
-def test_common_layouts_are_recognised(row, answer, jsonl, open_set, chat_tokenizer):
+def test_common_column_names_give_the_prompt_and_answer(
+    row, answer, jsonl, open_set, chat_tokenizer
+):
     prompt = open_set(jsonl(row), tokenizer=chat_tokenizer)[0]
     assert (prompt.text, prompt.answer) == ("[user]2+3?[assistant]", answer)
 
 
-def test_dotted_keys_override_the_usual_ones(jsonl, open_set):
+def test_configured_dotted_keys_override_the_default_columns(jsonl, open_set):
     path = jsonl({"prompt": "no", "answer": "no", "x": {"q": "Q", "golds": ["A"], "why": "R"}})
     prompt = open_set(path, prompt_key="x.q", answer_key="x.golds.0", response_key="x.why")[0]
     assert (prompt.text, prompt.answer, prompt.response) == ("Q", "A", "R")
@@ -83,7 +86,7 @@ def test_token_ids_bypass_the_template_and_may_mix_with_text(jsonl, open_set, ch
         ({"prompt_ids": [1, 257], "answer": 1}, "holds 257"),
     ],
 )
-def test_a_bad_row_is_named_when_the_set_opens(row, cause, jsonl, open_set):
+def test_a_bad_row_is_refused_by_line_when_the_data_set_opens(row, cause, jsonl, open_set):
     with pytest.raises(UserError, match=rf"rows\.jsonl, line 2: .*{cause}"):
         open_set(jsonl({"prompt": "a", "answer": 1}, row))
 
@@ -99,7 +102,7 @@ def test_system_prompt_and_template_arguments_apply(jsonl, open_set, chat_tokeni
     assert bytes(prompts[0].ids).decode() == prompts[0].text
 
 
-def test_only_the_rows_in_use_are_rendered(jsonl, open_set, chat_tokenizer):
+def test_a_row_is_rendered_only_when_it_is_used(jsonl, open_set, chat_tokenizer):
     path = jsonl({"prompt": "a", "label": 1}, {"prompt": [ASK | {"role": "robot"}], "label": 1})
     prompts = open_set(path, tokenizer=chat_tokenizer)
     assert prompts[0].answer == "1"
@@ -107,7 +110,7 @@ def test_only_the_rows_in_use_are_rendered(jsonl, open_set, chat_tokenizer):
         prompts[1]
 
 
-def test_files_and_globs_join_in_order(jsonl, open_set, tmp_path):
+def test_files_and_globs_are_concatenated_in_order(jsonl, open_set, tmp_path):
     for name in ["b-2", "b-1", "a[1]"]:
         jsonl({"prompt": name, "answer": 1}, name=f"{name}.jsonl")
     prompts = open_set(tmp_path / "b-*.jsonl", tmp_path / "a[1].jsonl")
@@ -115,7 +118,7 @@ def test_files_and_globs_join_in_order(jsonl, open_set, tmp_path):
     assert prompts.name == "b-a-1"
 
 
-def test_a_source_that_is_not_there_is_refused(open_set, tmp_path):
+def test_a_missing_or_invalid_source_is_refused(open_set, tmp_path):
     for source, cause in [
         (tmp_path / "*.csv", "No data file matches"),
         (tmp_path, "is a folder"),
@@ -144,7 +147,7 @@ def test_summary_of_a_large_set_says_that_it_sampled(jsonl, open_set):
     assert "from a sample of 2,000" in summary.describe()
 
 
-def test_next_digit_wraps_round_and_ignores_the_keys_meant_for_files(open_set):
+def test_next_digit_wraps_from_9_to_0_and_ignores_prompt_key(open_set):
     prompts = open_set("task:next-digit", tokenizer=load_tokenizer("digits"), prompt_key="q")
     assert "".join(p.text + p.answer for p in prompts) == "0=11=22=33=44=55=66=77=88=99=0"
 
@@ -167,7 +170,7 @@ def test_check_names_a_row_that_is_too_long_or_cannot_be_encoded(jsonl, open_set
         prompts.check(5, "5 fit.")
 
 
-def test_the_fingerprint_follows_the_rows_and_their_order_alone(jsonl, open_set, tmp_path):
+def test_the_fingerprint_depends_only_on_the_rows_and_their_order(jsonl, open_set, tmp_path):
     rows = [{"prompt": "é", "answer": 1}, {"prompt": "b", "answer": 2}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "other.parquet")
     # Checkpoints store it, so its value must never change.
@@ -187,3 +190,66 @@ def test_the_fingerprint_covers_dates(open_set, tmp_path):
         return open_set(tmp_path / "rows.parquet").fingerprint
 
     assert fingerprint(1) == fingerprint(1) != fingerprint(2)
+
+
+@pytest.mark.parametrize(
+    ("files", "names"),
+    [
+        (["a/train.jsonl", "b/train.jsonl", "b/more.jsonl"], ["a-train", "b-train", "more"]),
+        (["a/x/test.jsonl", "b/x/test.jsonl"], ["a-x-test", "b-x-test"]),
+        (["test.jsonl", "b/test.jsonl"], ["test", "b-test"]),
+        (["a/test.jsonl", "a/test.json"], ["a-test.jsonl", "a-test.json"]),
+        (["a/test.jsonl", "./a/test.jsonl"], ["test", "test"]),
+    ],
+)
+def test_files_with_one_name_get_distinct_data_sources(
+    files, names, jsonl, open_set, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        jsonl({"prompt": "a", "answer": "b"}, name=file)
+    assert [prompt.data_source for prompt in open_set(*files)] == names
+    # Evaluation opens each of its sets alone.
+    assert [open_set(file, eval=files)[0].data_source for file in files] == names
+
+
+@pytest.mark.parametrize(
+    "last", ["Total,,15", 'TOTAL:,2,"1,500.00"', ",Grand Total,15", "Summe,,15 €"]
+)
+def test_a_totals_row_at_a_tables_end_is_refused_by_line(last, open_set, tmp_path):
+    path = tmp_path / "sums.csv"
+    header = "level,prompt,answer" if last[0] == "," else "prompt,level,answer"
+    path.write_text(f"{header}\n2+3,1,5\n{last}\n")
+    with pytest.raises(
+        UserError, match=r"sums\.csv, line 3: this last row holds the table's totals"
+    ):
+        open_set(path)
+
+
+@pytest.mark.parametrize("last", ["Total of 2 and 3?,5", "total,somme", "2 3,sum"])
+def test_a_last_row_that_only_mentions_a_total_is_read(last, open_set, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"prompt,answer\nTotal,5\n{last}\n")
+    assert len(open_set(tmp_path / "rows.csv")) == 2
+
+
+@pytest.mark.parametrize("json_level", ["arguments", "call", "message", "conversation"])
+def test_parquet_cells_of_the_json_type_are_decoded_with_their_nulls(
+    json_level, open_set, tmp_path
+):
+    from datasets import Dataset, Features, Json, List, Value
+
+    text = Value("string")
+    call = Json() if json_level == "call" else {"function": {"name": text, "arguments": Json()}}
+    message = {"role": text, "content": Json(), "tool_calls": List(call)}
+    conversation = {"message": List(Json()), "conversation": Json()}.get(json_level, List(message))
+    calls = [{"function": {"name": "f", "arguments": {"city": "Oslo", "unit": None}}}]
+    messages = [
+        {"role": "assistant", "content": "Wait.", "tool_calls": calls},
+        {"role": "user", "content": "Well?"},
+    ]
+    row = {"messages": messages, "answer": {"degrees": 5}}
+    features = Features({"messages": conversation, "answer": Json()})
+    Dataset.from_list([row], features).to_parquet(tmp_path / "rows.parquet")
+    prompt = open_set(tmp_path / "rows.parquet")[0]
+    assert (prompt.messages, prompt.answer) == (messages, {"degrees": 5})

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_fp4.chat import load_tokenizer
 from megatron_fp4.config.data import DataConfig
-from megatron_fp4.data import PromptStream, load_tokenizer
+from megatron_fp4.data import PromptStream
 from megatron_fp4.errors import UserError
 
 
@@ -11,7 +12,7 @@ def indices(stream, count):
     return [prompt.index for prompt in stream.take(count)]
 
 
-def test_each_epoch_and_each_seed_visits_every_row_in_its_own_order(open_set):
+def test_an_epoch_visits_every_row_in_an_order_that_varies_by_epoch_and_seed(open_set):
     prompts = open_set("task:next-digit")
     stream = PromptStream(prompts, DataConfig(), seed=0)
     orders = [indices(stream, 10), indices(stream, 10)]
@@ -47,7 +48,7 @@ def test_a_stream_resumes_from_its_position_alone(tmp_path_factory, open_set, ov
     assert before + after == indices(PromptStream(prompts, config, seed), 20)
 
 
-def test_a_bad_row_stops_the_stream_unless_it_may_be_skipped(jsonl, open_set, capsys):
+def test_a_bad_row_stops_the_stream_unless_skip_bad_rows_is_set(jsonl, open_set, capsys):
     path = jsonl(*({"prompt": text, "answer": 1} for text in ["one", "2", "3"]))
     digits = load_tokenizer("digits")
     with pytest.raises(UserError, match=r"line 1: .*data\.skip_bad_rows=true"):

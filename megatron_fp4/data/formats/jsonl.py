@@ -1,17 +1,18 @@
-"""JSON Lines: one object a line."""
+"""Reads JSON Lines, which has one object per line."""
 
 from pathlib import Path
 
 from pydantic_core import from_json
 
-from megatron_fp4.data.formats.text import NumberedRows, read_lines
+from megatron_fp4.data.formats import NumberedRows
+from megatron_fp4.data.formats.text import read_lines
 from megatron_fp4.errors import UserError
 
-_FIX = "Write one JSON object a line, or name the file .json if it is one JSON document."
+_FIX = "Write one JSON object per line, or name the file .json if it is one JSON document."
 
 
 def read_jsonl(path: Path, max_row_bytes: int) -> NumberedRows:
-    """Each object of `path` with its line number, counted from 1. Blank lines are skipped."""
+    """Yield `(line number, object)`, counting lines from 1 and skipping blank ones."""
     for number, line in read_lines(path, max_row_bytes):
         if not line or line.isspace():
             continue

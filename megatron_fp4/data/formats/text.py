@@ -1,38 +1,32 @@
-"""What the text formats share: encodings, line ends and the size limits."""
+"""Opens the text formats: JSON, JSON Lines, CSV and TSV."""
 
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from charset_normalizer.utils import identify_sig_or_bom
-
+from megatron_fp4.data.formats import row_too_large
 from megatron_fp4.errors import UserError
-
-Row = dict[str, Any]
-NumberedRows = Iterator[tuple[int, Row]]
-
-MAX_COLUMNS = 4_096
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open `path`, gzipped or not, with every kind of line end read as a newline.
+    """Open a text file, gzipped or not, in the encoding that `json.loads` would read it in.
 
-    A byte-order mark names the encoding. Nothing is guessed: without one it is UTF-8.
-    Bytes that do not decode arrive as surrogates, so that `check_text` can name their line.
+    That is UTF-8, UTF-16 or UTF-32. A `UnicodeDecodeError` does not tell the line, so invalid
+    bytes are passed on as surrogates, and the caller refuses them with `check_text`.
     """
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            encoding, mark = identify_sig_or_bom(raw.peek(4))
-            if encoding == "utf_8":  # The other codecs drop the mark themselves.
-                raw.read(len(mark))
-            with io.TextIOWrapper(raw, encoding or "utf_8", "surrogateescape") as text:
-                yield text
+        with (
+            gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw,
+            io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape") as text,
+        ):
+            yield text
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (EOFError, UnicodeError, zlib.error) as error:
@@ -40,39 +34,22 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def read_lines(path: Path, max_row_bytes: int) -> Iterator[tuple[int, str]]:
-    """The lines of `path` with their numbers. One that is too long is refused unread."""
+    """Yield `(line number, line)`. An oversized line is refused without being read to its end."""
     with open_text(path) as file:
         for number, line in enumerate(iter(partial(file.readline, max_row_bytes + 2), ""), 1):
             if check_text(line, path, number) - line.endswith("\n") > max_row_bytes:
-                raise too_large(f"{path}, line {number}", max_row_bytes)
-            # Files that were joined with `cat` carry a byte-order mark at each seam.
+                raise row_too_large(f"{path}, line {number}", max_row_bytes)
+            # Files that were joined with `cat` have a byte-order mark where each one began.
             yield number, line.removeprefix("\ufeff")
 
 
-def check_text(text: str, path: Path, line: int) -> int:
-    """Refuse text that was not saved as Unicode, and return its size in UTF-8."""
+def check_text(text: str, path: Path, first_line: int = 1) -> int:
+    """Refuse text that has invalid bytes or a NUL, by line. Return the text's size in UTF-8."""
+    position, cause = text.find("\0"), "holds a NUL"
     try:
-        size = len(text) if text.isascii() else len(text.encode())
-    except UnicodeEncodeError:
-        raise UserError(
-            f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise UserError(f"{path}, line {line}: the text holds a NUL. Save the file as plain UTF-8.")
-    return size
-
-
-def too_wide(where: str, columns: int) -> UserError:
-    """The error for a table of more than `MAX_COLUMNS`."""
-    return UserError(
-        f"{where}: there are {columns:,} columns, and at most {MAX_COLUMNS:,} are read. "
-        "Write one prompt a row, and drop the columns that are not needed."
-    )
-
-
-def too_large(where: str, max_row_bytes: int) -> UserError:
-    """The error for a row past `data.max_row_bytes`."""
-    return UserError(
-        f"{where}: the row is larger than {max_row_bytes:,} bytes. "
-        "Remove it, or raise data.max_row_bytes."
-    )
+        if position < 0:
+            return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        position, cause = error.start, "is not UTF-8"
+    line = first_line + text.count("\n", 0, position)
+    raise UserError(f"{path}, line {line}: the text {cause}. Save the file as plain UTF-8.")
