@@ -1,16 +1,18 @@
-"""Tokenizers for random models. They are ordinary transformers ones, so they save and load."""
+"""The `bytes` and `digits` tokenizers, for randomly initialised models.
+
+Both are ordinary transformers tokenizers, so a checkpoint or an export saves them like any other.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megatron_fp4.data.tasks import ALPHABET
-
+_DIGITS = "0123456789+="
 _EOS = "<|endoftext|>"
 
 
-def _bytes() -> Any:
+def _byte_tokenizer() -> Any:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     backend = Tokenizer(models.BPE({char: byte for byte, char in bytes_to_unicode().items()}, []))
@@ -19,9 +21,10 @@ def _bytes() -> Any:
     return _with_eos(backend)
 
 
-def _digits() -> Any:
-    # With no unknown token in its vocabulary WordLevel raises, where BPE would drop the character.
-    backend = Tokenizer(models.WordLevel({char: id_ for id_, char in enumerate(ALPHABET)}, "<unk>"))
+def _digit_tokenizer() -> Any:
+    # "<unk>" is not in the vocabulary, so WordLevel raises on an unknown character. BPE would
+    # drop the character silently.
+    backend = Tokenizer(models.WordLevel({char: id_ for id_, char in enumerate(_DIGITS)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
     backend.decoder = decoders.Fuse()
     return _with_eos(backend)
@@ -33,4 +36,7 @@ def _with_eos(backend: Tokenizer) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_EOS, pad_token=_EOS)
 
 
-BUILTIN_TOKENIZERS: dict[str, Callable[[], Any]] = {"bytes": _bytes, "digits": _digits}
+BUILTIN_TOKENIZERS: dict[str, Callable[[], Any]] = {
+    "bytes": _byte_tokenizer,
+    "digits": _digit_tokenizer,
+}

@@ -1,60 +1,108 @@
-"""Text to token ids and back, chat templates, and the ids that end a response."""
+"""Wraps a tokenizer with its chat template and its EOS ids."""
 
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
-from megatron_fp4.data.builtin_tokenizers import BUILTIN_TOKENIZERS
-from megatron_fp4.data.values import Message
+from megatron_fp4.chat.call_style import CALL_STYLES, CallStyle
+from megatron_fp4.chat.tool_calls.calls import EXAMPLE_CALL
 from megatron_fp4.errors import UserError
-from megatron_fp4.parallel.downloads import SMALL_FILES, download_model
+
+Message = dict[str, Any]
+"""A chat message: `role`, `content`, and any other field that the chat template reads."""
 
 # Some templates print today's date, which would change the prompts of a resumed run.
 TEMPLATE_DATE = datetime(2025, 1, 1)
+THINK, THINK_END = "<think>", "</think>"
+GENERATION_CONFIG = "generation_config.json"
+# A short chat. Where the reply's text appears in its rendering shows what the template adds.
+STUB_REPLY = "REPLY-4f1d9c"
+STUB_CHAT: list[Message] = [
+    {"role": "user", "content": "QUESTION"},
+    {"role": "assistant", "content": STUB_REPLY},
+]
 
-# Arguments that transformers acts on itself.
+# `apply_chat_template` consumes these arguments itself, so a template need not mention them.
 _RENDERING_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template")
-_GENERATION_CONFIG = "generation_config.json"
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_STUB_CALL_ID = "call00001"  # Mistral's templates need nine characters.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    """A transformers tokenizer, and its model's generation config, which may add EOS ids."""
+    """Wraps a transformers tokenizer, the `backend`.
+
+    Attributes:
+        vocab_size: one more than the largest token id. The model's embedding may have more rows.
+        eos_ids: the ids that end a reply: the tokenizer's EOS, those of the model's generation
+            config, and those with which the chat template closes a reply.
+    """
 
     def __init__(self, backend: Any, generation_config: dict[str, Any] | None = None) -> None:
         self._backend = backend
         self._generation_config = generation_config
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
-        listed = (generation_config or {}).get("eos_token_id")
-        ids = [backend.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        eos = (generation_config or {}).get("eos_token_id")
+        ids = [backend.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in ids if i is not None))
-        # Not all special tokens: some models count <think> among them, and rewards read it.
-        self._silent_ids = {*self.eos_ids, backend.pad_token_id, backend.bos_token_id}
+        # A base model often has its instruct model's template, but not that template's EOS.
+        for role in ("user", "tool"):
+            if (closing := self.closing_id(role)) is not None and closing not in self.eos_ids:
+                self.eos_ids += (closing,)
+        # `decode` cannot skip every special token: <think> is one in some models, and rewards
+        # need to see it.
+        self._hidden_ids = {*self.eos_ids, backend.pad_token_id, backend.bos_token_id}
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` alone, with no special token added."""
+        """Return the token ids of `text`, without adding a BOS or any other special token.
+
+        Text that does not decode to itself is refused, since the model would read other text.
+        """
         try:
-            return self._backend.encode(text, add_special_tokens=False, verbose=False)
+            ids = self._backend.encode(text, add_special_tokens=False, verbose=False)
         except Exception as error:  # The tokenizers library raises nothing narrower.
-            raise UserError(
-                f"the tokenizer has no tokens for some of {text[:80]!r}. "
-                "Set model.tokenizer to one that covers the data, such as bytes."
-            ) from error
+            raise _no_tokens_for("some", text) from error
+        decoded = self._decode_all(ids)
+        if decoded != text and (given := _canonical(text)) != (kept := _canonical(decoded)):
+            same = sum(takewhile(bool, map(eq, given, kept)))
+            raise _no_tokens_for(f"the {given[same : same + 1]!r}", text)
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without EOS, BOS, padding and ids beyond the vocabulary."""
+        """Return the text of `ids`, skipping EOS, BOS, padding and ids outside the vocabulary."""
         kept = [
-            int(id_) for id_ in ids if 0 <= id_ < self.vocab_size and id_ not in self._silent_ids
+            int(id_) for id_ in ids if 0 <= id_ < self.vocab_size and id_ not in self._hidden_ids
         ]
-        return self._backend.decode(kept, clean_up_tokenization_spaces=False)
+        return self._decode_all(kept)
+
+    def token_text(self, id_: int) -> str:
+        """Return the text of one token, even of one that `decode` skips."""
+        return self._decode_all([id_])
+
+    def token_bytes(self, id_: int) -> bytes:
+        """Return the UTF-8 bytes that a token adds to decoded text, even part of a character."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        # SentencePiece drops a space at the start of its output, so the second copy is taken.
+        text = self.decode([id_, id_])[len(self.decode([id_])) :]
+        if "\ufffd" not in self.decode([id_]):
+            return text.encode()
+        token = self._backend.convert_ids_to_tokens(id_)
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        byte_of = {char: value for value, char in bytes_to_unicode().items()}
+        return bytes(byte_of[c] for c in token) if byte_of.keys() >= set(token) else text.encode()
 
     def encode_untemplated(self, text: str) -> list[int]:
-        """The ids of a prompt that no template rendered, after a BOS if the tokenizer adds one."""
+        """Encode a prompt that has no chat template, with a BOS if the tokenizer adds one."""
         ids = self.encode(text)
         bos = self._backend.bos_token_id
         if bos is None or not ids or ids[0] == bos:
@@ -62,19 +110,30 @@ class Tokenizer:
         return [bos, *ids] if self._backend.encode(text, verbose=False)[0] == bos else ids
 
     def encode_continuation(self, text: str) -> list[int]:
-        """The ids of `text` in mid-sequence, where SentencePiece puts no space before it."""
+        """Encode `text` as it would be tokenised in the middle of a sequence.
+
+        SentencePiece adds a space at the start of its input. To avoid that, the text is encoded
+        after an EOS token, which is then dropped.
+        """
         anchor = self._backend.eos_token or ""
         return self.encode(anchor + text)[len(self.encode(anchor)) :]
 
-    def covers(self, text: str) -> bool:
+    def can_encode(self, text: str) -> bool:
+        """Return whether the vocabulary has tokens for `text`."""
         try:
             return bool(self.encode(text))
         except UserError:
             return False
 
+    @property
+    def loses_spaces(self) -> bool:
+        """Whether words come back joined. `encode` checks every character but whitespace."""
+        text = "one two three"
+        return self.can_encode(text) and self.decode(self.encode(text)).strip() != text
+
     @cached_property
     def control_tokens(self) -> list[str]:
-        """The special tokens, and the other added ones that the chat template writes."""
+        """The special tokens, plus any other added tokens that the chat template contains."""
         added = self._backend.added_tokens_decoder.values()
         source = self.template_source
         return [
@@ -83,16 +142,138 @@ class Tokenizer:
 
     @property
     def template_source(self) -> str:
+        """The chat template's Jinja source, or an empty string if there is no template."""
         return str(self._backend.chat_template or "")
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """The tokenizer's description of its replies, in transformers' format, if it has one."""
+        return self._backend.response_template
 
     @property
     def has_template(self) -> bool:
         return bool(self._backend.chat_template)
 
     def render(self, messages: list[Message], template_args: Mapping[str, Any]) -> str:
-        """The text that asks for the next reply. With no template, blank lines join the turns."""
+        """Apply the chat template, by default with the generation prompt at the end.
+
+        Without a template, the messages' contents are joined by blank lines.
+        """
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
+        if any(message.get("tool_calls") for message in messages):
+            messages = list(map(self._call_rendering[0].apply, messages))
+        return self._apply_template(messages, template_args)
+
+    def generation_prompt(self, template_args: Mapping[str, Any]) -> str:
+        """Return the text with which the chat template opens a reply."""
+        try:
+            opened = self.render(STUB_CHAT[:1], template_args)
+            closed = self.render(STUB_CHAT[:1], {**template_args, "add_generation_prompt": False})
+        except UserError:  # If the template fails on real rows too, that error names the row.
+            return ""
+        return opened.removeprefix(closed)
+
+    def closing_id(self, next_role: str) -> int | None:
+        """Return the token with which the template ends a reply before a message of `next_role`.
+
+        It is the first EOS between the two, or else the first special or added token. GLM has no
+        end-of-turn token, so its replies end with the next role's token.
+        """
+        message = {"role": next_role, "content": "NEXT", "name": "f", "tool_call_id": _STUB_CALL_ID}
+        try:
+            after_reply = self.render([*STUB_CHAT, message], {}).partition(STUB_REPLY)[2]
+            between, shown, _ = after_reply.partition("NEXT")
+            ids = self.encode(between) if shown and self.has_template else []
+        except UserError:
+            return None
+        added = self._backend.added_tokens_decoder
+        ids = [id_ for id_ in ids if id_ in added and added[id_].content.strip()]
+        return min(ids, key=lambda i: (i not in self.eos_ids, not added[i].special), default=None)
+
+    @property
+    def rendered_call(self) -> str | None:
+        """What the template writes after a question for `EXAMPLE_CALL`, if it renders calls."""
+        return self._call_rendering[1]
+
+    def template_reads(self, name: str) -> bool:
+        """Return whether the chat template mentions the variable or message field `name`."""
+        template = self.template_source
+        return name in _RENDERING_OPTIONS or bool(re.search(rf"\b{re.escape(name)}\b", template))
+
+    def template_drops(self, role: str) -> bool:
+        """Return whether the chat template silently leaves out a message with this role."""
+        probe = {"role": role, "content": "a message that must show"}
+        chats = [probe, STUB_CHAT[0]], [*STUB_CHAT, probe]
+        try:
+            return not any(probe["content"] in self.render(chat, {}) for chat in chats)
+        except UserError:  # A template that raises is not silent, and a row will show the error.
+            return False
+
+    def looks_templated(self, text: str) -> bool:
+        """Return whether `text` has the template's special tokens or its generation prompt."""
+        tokens, generation_prompt = self._template_markers
+        return any(token in text for token in tokens) or text.rstrip().endswith(generation_prompt)
+
+    def is_templated(self, text: str) -> bool:
+        """Return whether `text` ends with all that the template puts after a user's message.
+
+        Only an ending with a special token counts, since plain words may be a prompt's own.
+        """
+        ending = self._prompt_ending
+        return ending is not None and text.rstrip().endswith(ending)
+
+    @cached_property
+    def _prompt_ending(self) -> str | None:
+        if not (tokens := self._template_markers[0]):
+            return None
+        ending = self.render(STUB_CHAT[:1], {}).rpartition(STUB_CHAT[0]["content"])[2].strip()
+        return ending if any(token in ending for token in tokens) else None
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id, the added tokens included."""
+        return self._backend.get_vocab()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the vocabulary and the chat template. It survives saving and loading."""
+        content = [self.vocabulary, self._backend.chat_template or None]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def _template_markers(self) -> tuple[list[str], tuple[str, ...]]:
+        """The special tokens in a rendered prompt, and a tuple of its generation prompt, if any."""
+        try:
+            opened = self.render(STUB_CHAT[:1], {})
+        except UserError:
+            return [], ()
+        added = self._backend.added_tokens_decoder.values()
+        tokens = [token.content for token in added if token.special and token.content in opened]
+        generation_prompt = self.generation_prompt({}).strip()
+        return tokens, (generation_prompt,) if generation_prompt else ()
+
+    @cached_property
+    def _call_rendering(self) -> tuple[CallStyle, str | None]:
+        """The first style in which the template renders a call, and the text of that reply."""
+        reply = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": _STUB_CALL_ID} | EXAMPLE_CALL],
+        }
+        function, closed = EXAMPLE_CALL["function"], {"add_generation_prompt": False}
+        found: tuple[CallStyle, str | None] = CallStyle(), None
+        for style in CALL_STYLES if self.has_template else ():
+            with suppress(UserError):
+                text = self._apply_template([STUB_CHAT[0], style.apply(reply)], closed)
+                if function["name"] in text:
+                    found = style, text.rpartition(STUB_CHAT[0]["content"])[2]
+                    # A template that expects JSON text prints an object as a Python literal.
+                    if repr(function["arguments"]) not in text:
+                        break
+        return found
+
+    def _apply_template(self, messages: list[Message], template_args: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "strftime_now": TEMPLATE_DATE.strftime}
         try:
             return self._backend.apply_chat_template(
@@ -104,74 +285,24 @@ class Tokenizer:
                 "Check the row's roles, data.system_prompt and data.chat_template_args."
             ) from error
 
-    def template_reads(self, name: str) -> bool:
-        """Whether the chat template mentions a variable or a message's field."""
-        template = self.template_source
-        return name in _RENDERING_OPTIONS or bool(re.search(rf"\b{re.escape(name)}\b", template))
-
-    def template_drops(self, role: str) -> bool:
-        """Whether the chat template passes over a message of `role` without complaint."""
-        mark = "a message that must show"
-        messages = [{"role": role, "content": mark}, {"role": "user", "content": "?"}]
-        try:
-            return mark not in self.render(messages, {})
-        except UserError:  # It will say so of the rows too, if it minds them.
-            return False
-
-    def looks_templated(self, text: str) -> bool:
-        """Whether `text` has the template's special tokens, or ends as its prompts do."""
-        tokens, ending = self._template_marks
-        return any(token in text for token in tokens) or text.rstrip().endswith(ending)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of the vocabulary and the chat template, which saving and loading keep."""
-        content = [self._backend.get_vocab(), self._backend.chat_template or None]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-    @cached_property
-    def _template_marks(self) -> tuple[list[str], tuple[str, ...]]:
-        """The special tokens of a rendered prompt, and the text with which it asks for a reply."""
-        question = [{"role": "user", "content": "?"}]
-        try:
-            asking = self.render(question, {})
-            closed = self.render(question, {"add_generation_prompt": False})
-        except UserError:  # A template that needs more fails on the rows too, by file and line.
-            return [], ()
-        added = self._backend.added_tokens_decoder.values()
-        tokens = [token.content for token in added if token.special and token.content in asking]
-        ending = asking.removeprefix(closed).strip()
-        return tokens, (ending,) if ending else ()
+    def _decode_all(self, ids: list[int]) -> str:
+        return self._backend.decode(ids, clean_up_tokenization_spaces=False)
 
     def save(self, folder: Path) -> None:
-        """Write the tokenizer, its template and, if `folder` has none, the generation config."""
+        """Save the tokenizer and its template, and the generation config if `folder` has none."""
         self._backend.save_pretrained(folder)
-        target = folder / _GENERATION_CONFIG
+        target = folder / GENERATION_CONFIG
         if self._generation_config and not target.exists():
             target.write_text(json.dumps(self._generation_config, indent=2) + "\n")
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    """A built-in tokenizer, or that of a hub model or a folder."""
-    if name in BUILTIN_TOKENIZERS:
-        return Tokenizer(BUILTIN_TOKENIZERS[name]())
-    fix = "Set model.tokenizer to bytes, digits, a hub name or a folder that holds a tokenizer."
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = download_model("model.tokenizer", name, SMALL_FILES)
-    elif not any((folder / file).is_file() for file in _VOCABULARY_FILES):
-        raise UserError(f"{folder} has no tokenizer files. {fix}")
+def _canonical(text: str) -> str:
+    """Remove what sound tokenizers change: Unicode's normal form, and spaces beside tags."""
+    return "".join(unicodedata.normalize("NFKC", text).split())
 
-    from transformers import AutoTokenizer
 
-    try:
-        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        generation = folder / _GENERATION_CONFIG
-        generation_config = json.loads(generation.read_bytes()) if generation.exists() else None
-    except Exception as error:  # A damaged file surfaces as anything from KeyError to Exception.
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot load the tokenizer {name} ({cause}). {fix}") from error
-    # From a config.json alone, AutoTokenizer builds one that has only special tokens.
-    if set(backend.get_vocab()) <= set(backend.all_special_tokens):
-        raise UserError(f"{name} has no tokenizer files. {fix}")
-    return Tokenizer(backend, generation_config)
+def _no_tokens_for(part: str, text: str) -> UserError:
+    return UserError(
+        f"the tokenizer has no tokens for {part} of {text[:80]!r}. "
+        "Set model.tokenizer to one that covers the data, such as bytes."
+    )
