@@ -1,1 +1,1 @@
-"""Every patch of a Megatron or torch name, and the CPU host. Nothing else patches."""
+"""All patches of Megatron and torch, and all uses of their private names."""

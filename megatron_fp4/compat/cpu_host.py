@@ -1,7 +1,7 @@
 """Let Megatron run on a machine with no GPU.
 
-Upstream asks for CUDA devices, streams, events and pinned memory unconditionally. These patches
-answer with the CPU. They would be unnecessary if Megatron took its device from its config.
+Megatron asks for CUDA devices, streams, events and pinned memory unconditionally. These patches
+give it CPU equivalents. They would be unnecessary if Megatron took its device from its config.
 """
 
 import collections
@@ -16,8 +16,8 @@ import torch
 _CPU = torch.device("cpu")
 
 
-class _Immediate:
-    """A stream or an event on a device where all work is finished at once."""
+class _CPUStreamOrEvent:
+    """Stands in for a CUDA stream or event. CPU work is synchronous, so waiting does nothing."""
 
     def __init__(self, *_: Any, **__: Any) -> None: ...
 
@@ -26,13 +26,15 @@ class _Immediate:
     def record(self, *_: Any) -> None:
         self._seconds = time.perf_counter()
 
-    def elapsed_time(self, end: "_Immediate") -> float:
+    def elapsed_time(self, end: "_CPUStreamOrEvent") -> float:
         return 1e3 * (end._seconds - self._seconds)
 
     synchronize = wait = wait_event = wait_stream = _nothing
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Wrap a tensor factory so that it ignores `pin_memory` and maps "cuda" to the CPU."""
+
     @functools.wraps(factory)
     def create(*args: Any, **options: Any) -> torch.Tensor:
         options.pop("pin_memory", None)
@@ -57,11 +59,12 @@ def _cuda_type_for_optimizer(real_type: Callable[..., Any]) -> Callable[..., Any
 
 @functools.cache
 def install() -> None:
-    # Imported first: Megatron's annotations need the real Stream and Event classes.
+    """Apply the patches, once for the process."""
+    # Import before patching: Megatron's annotations need the real Stream and Event classes.
     from megatron.core.inference import communication_utils
     from megatron.core.tensor_parallel import random
 
-    # `with torch.device` lists torch's factories at its first use, and must see the real ones.
+    # `with torch.device` caches torch's factory functions at first use. It must see the real ones.
     with torch.device("meta"):
         torch.empty(0)
 
@@ -70,9 +73,9 @@ def install() -> None:
 
     patches: list[tuple[object, str, object]] = [
         (torch.cuda, "current_device", lambda: _CPU),
-        (torch.cuda, "Stream", _Immediate),
-        (torch.cuda, "Event", _Immediate),
-        (torch.cuda, "current_stream", _Immediate),
+        (torch.cuda, "Stream", _CPUStreamOrEvent),
+        (torch.cuda, "Event", _CPUStreamOrEvent),
+        (torch.cuda, "current_stream", _CPUStreamOrEvent),
         (torch.cuda, "synchronize", lambda *_: None),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "memory_stats", lambda *_: collections.defaultdict(int)),

@@ -1,7 +1,8 @@
-"""AdamW with its master weights and moments in host memory, inside Megatron's optimizer.
+"""AdamW with its master weights and moments in host memory, for Megatron's optimizer.
 
-Upstream's `optimizer_cpu_offload` computes the step on the CPU, whose bits differ from the card's,
-and keeps a host copy of the gradients. A mode that only stores on the host would replace this.
+Megatron's `optimizer_cpu_offload` computes the step on the CPU, which gives other bits than the
+GPU, and keeps a host copy of the gradients. An upstream mode that only stores the state on the host
+would make this unnecessary.
 """
 
 from typing import Any
@@ -17,19 +18,19 @@ _STATE = ("master_param", "exp_avg", "exp_avg_sq")
 
 
 class HostAdamConfig(OptimizerConfig):
-    """Makes Megatron leave the master weights to its Adam, as it does for Transformer Engine's.
+    """Makes Megatron leave the master weights to the inner Adam, as with Transformer Engine's.
 
-    The Adam's parameters are then this rank's ranges of the model's own, and their FP32 gradients
-    are in `decoupled_grad`. The public key for this needs Transformer Engine.
+    The inner Adam's parameters are then this rank's ranges of the model's parameters, and their
+    FP32 gradients are in `decoupled_grad`. The public option for this requires Transformer Engine.
     """
 
     use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
 
 
 class HostAdam(torch.optim.Optimizer):
-    """Brings its state to the device a chunk at a time, and steps it with torch's fused kernel.
+    """Copies its state to the device a chunk at a time, and updates it with torch's fused kernel.
 
-    That kernel is elementwise, so the numbers are those of a fused `torch.optim.AdamW`. The host
+    That kernel is elementwise, so the results equal those of a fused `torch.optim.AdamW`. The host
     memory is not pinned, because torch rounds each pinned allocation up to a power of two.
     """
 
@@ -42,12 +43,12 @@ class HostAdam(torch.optim.Optimizer):
                 self.state[parameter] = dict(zip(_STATE, tensors, strict=True))
 
     def get_unscaled_state(self, parameter: Tensor, name: str) -> Tensor:
-        """Megatron reads the state through this method of Transformer Engine's Adam."""
+        """Return a state tensor. Megatron expects this method of Transformer Engine's Adam."""
         return self.state[parameter][name]
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        # Counted first, so that a step that fails half way is seen to have begun.
+        # Count the step first, so that after a failure the count shows that the state may differ.
         for group in self.param_groups:
             group["step"] += 1
         for group in self.param_groups:
@@ -64,7 +65,7 @@ class HostAdam(torch.optim.Optimizer):
             exp_avgs=[exp_avg],
             exp_avg_sqs=[exp_avg_sq],
             max_exp_avg_sqs=[],
-            state_steps=[master.new_full((), group["step"] - 1)],  # The call counts it up.
+            state_steps=[master.new_full((), group["step"] - 1)],  # `adamw` increments it.
             fused=True,
             amsgrad=False,
             beta1=group["betas"][0],
@@ -76,4 +77,4 @@ class HostAdam(torch.optim.Optimizer):
         )
         parameter[chunk].copy_(master)
         for host, updated in zip(stored, (master, exp_avg, exp_avg_sq), strict=True):
-            host.copy_(updated)  # This waits for the device, so the state is whole on return.
+            host.copy_(updated)  # A blocking copy, so the state is complete on return.

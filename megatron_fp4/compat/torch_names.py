@@ -1,4 +1,4 @@
-"""Operators of torch that have no public name yet. A public one would make each unnecessary."""
+"""torch operators that have only a private name. A public name would make each unnecessary."""
 
 import torch
 

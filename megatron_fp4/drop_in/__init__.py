@@ -1,1 +1,1 @@
-"""Our W4A4 experts inside Megatron's own MoE layer, for users who keep their training loop."""
+"""Our W4A4 experts inside Megatron's stock MoE layer, for users with their own training loop."""

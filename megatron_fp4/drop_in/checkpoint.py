@@ -1,4 +1,4 @@
-"""Store a stack of experts under the keys of Megatron's own, which have a module for each."""
+"""Store stacked experts under the checkpoint keys of Megatron's experts, one module each."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,37 +12,41 @@ from megatron.core.dist_checkpointing.mapping import (
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor
 
-# An axis, the index of a part along it, and the number of parts.
+# Megatron's rank offsets: (axis, index of this shard along it, number of shards).
 Offsets = Sequence[tuple[int, int, int]]
 
 
 class ExpertKeys(NamedTuple):
-    """Where a checkpoint keeps the experts `own` of one layer, which has `total`.
+    """Maps one layer's local experts to keys and offsets in a Megatron checkpoint.
 
-    With `key_for_each`, Megatron's `singleton_local_shards`, an expert's number is in its key.
-    Otherwise it is one more axis after those of `layer_offsets`.
+    `total` is the layer's number of experts on all ranks. With `key_per_expert`, which is
+    Megatron's `singleton_local_shards`, an expert's index is part of its key. Otherwise the index
+    is one more axis after those of `layer_offsets`.
     """
 
     prefix: str
     layer_offsets: Offsets
-    own: range
+    local_experts: range
     total: int
     replica_id: tuple[int, ...]
-    key_for_each: bool
+    key_per_expert: bool
 
     def weight(self, name: str, stack: Tensor, *, gated: bool) -> ShardedTensorFactory:
-        """`stack` is [own experts, N, K]. The optimizer reuses the factory for its state."""
-        tail = f"{name}.weight"
-        suffixes = ("_w", "_v") if gated and self.key_for_each else ("",)
+        """Return a factory that splits `stack` [local experts, N, K] into one tensor per expert.
+
+        The optimizer reuses the factory for its state.
+        """
+        key_suffix = f"{name}.weight"
+        suffixes = ("_w", "_v") if gated and self.key_per_expert else ("",)
 
         @torch.no_grad()
         def split(key: str, data: Tensor, replica_id: Any, _range: None) -> list[ShardedTensor]:
             pieces = []
-            for expert, matrix in zip(self.own, data, strict=True):
-                head, offsets = self._place(key.removesuffix(tail), expert)
+            for expert, matrix in zip(self.local_experts, data, strict=True):
+                key_prefix, offsets = self._key_and_offsets(key.removesuffix(key_suffix), expert)
                 pieces += [
                     ShardedTensor.from_rank_offsets(
-                        head + tail + suffix, part, *offsets,
+                        key_prefix + key_suffix + suffix, part, *offsets,
                         replica_id=replica_id, prepend_axis_num=len(offsets),
                     )
                     for suffix, part in zip(suffixes, matrix.chunk(len(suffixes)), strict=True)
@@ -53,20 +57,22 @@ class ExpertKeys(NamedTuple):
         def join(pieces: list[Tensor]) -> Tensor:
             return torch.cat(pieces).view(stack.shape)
 
-        key = f"{self.prefix}experts.{tail}"
+        key = f"{self.prefix}experts.{key_suffix}"
         return ShardedTensorFactory(key, stack, split, join, self.replica_id)
 
     def extra_states(self, name: str) -> list[ShardedObject]:
-        """These are empty, but a stock model asks for them when it loads."""
-        places = (self._place(f"{self.prefix}experts.", expert) for expert in self.own)
+        """Return the empty `_extra_state` entries that a stock model expects when it loads."""
+        places = (
+            self._key_and_offsets(f"{self.prefix}experts.", expert) for expert in self.local_experts
+        )
         return [
             make_sharded_object_for_checkpoint(
-                None, f"{head}{name}._extra_state", offsets, self.replica_id
+                None, f"{key_prefix}{name}._extra_state", offsets, self.replica_id
             )
-            for head, offsets in places
+            for key_prefix, offsets in places
         ]
 
-    def _place(self, head: str, expert: int) -> tuple[str, Offsets]:
-        if self.key_for_each:
-            return f"{head}{expert}.", self.layer_offsets
-        return head, (*self.layer_offsets, (len(self.layer_offsets), expert, self.total))
+    def _key_and_offsets(self, key_prefix: str, expert: int) -> tuple[str, Offsets]:
+        if self.key_per_expert:
+            return f"{key_prefix}{expert}.", self.layer_offsets
+        return key_prefix, (*self.layer_offsets, (len(self.layer_offsets), expert, self.total))

@@ -1,4 +1,4 @@
-"""The settings of Megatron's that our experts cannot serve."""
+"""Refuse the Megatron settings that our experts do not support."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from megatron_fp4.errors import UserError
 from megatron_fp4_kernels.formats.nvfp4 import BLOCK
 
 _REQUIRED: dict[str, Any] = {
-    # An expert is a whole matrix on one rank.
+    # Each expert must be a whole, allocated BF16 matrix on one rank.
     "expert_tensor_parallel_size": 1,
     "expert_gtp_weight_remat_size": 1,
     "init_model_with_meta_device": False,
     "params_dtype": torch.bfloat16,
-    # It computes plain SwiGLU.
+    # The experts compute only plain SwiGLU.
     "add_bias_linear": False,
     "gated_linear_unit": True,
     "activation_func": torch.nn.functional.silu,
@@ -23,7 +23,7 @@ _REQUIRED: dict[str, Any] = {
     "glu_linear_offset": 0,
     "moe_apply_probs_on_input": False,
     "moe_mlp_glu_interleave_size": None,
-    # These reach inside Transformer Engine's experts, or replace them.
+    # These options depend on Transformer Engine's experts, or replace the experts.
     "moe_dispatch_fwd_dtype": "bf16",
     "moe_combine_bwd_dtype": "bf16",
     "moe_megakernel_backend": None,
@@ -36,9 +36,9 @@ _REQUIRED: dict[str, Any] = {
 
 
 def check_config(config: TransformerConfig) -> None:
-    """Refuse `config` with every setting that must change."""
+    """Raise a `UserError` that lists every unsupported setting in `config`, if there is one."""
     problems = [
-        f"{name}={_shown(getattr(config, name))} must be {_shown(required)}"
+        f"{name}={_display(getattr(config, name))} must be {_display(required)}"
         for name, required in _REQUIRED.items()
         if getattr(config, name) != required
     ]
@@ -49,14 +49,14 @@ def check_config(config: TransformerConfig) -> None:
         problems.append("transformer_impl=inference_optimized must be local or transformer_engine")
     if problems:
         raise UserError(
-            f"NVFP4 experts cannot serve this TransformerConfig: {'; '.join(problems)}."
+            f"NVFP4 experts do not support this TransformerConfig: {'; '.join(problems)}."
         )
 
 
 def input_size_key(config: TransformerConfig) -> str:
-    """The setting that gives the width of the experts' inputs and outputs."""
+    """Return the name of the setting that holds the width of the experts' inputs and outputs."""
     return "moe_latent_size" if config.moe_latent_size else "hidden_size"
 
 
-def _shown(value: Any) -> str:
+def _display(value: Any) -> str:
     return getattr(value, "__name__", str(value))

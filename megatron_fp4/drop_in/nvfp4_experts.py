@@ -1,4 +1,4 @@
-"""The experts that Megatron's MoE layer calls with the tokens that its dispatcher has sorted."""
+"""The experts module that Megatron's MoE layer calls, after its dispatcher sorts the tokens."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -15,18 +15,17 @@ from megatron_fp4.drop_in.limits import check_config, input_size_key
 from megatron_fp4.model.kernel_choice import choose_expert_kernels
 from megatron_fp4.model.operators import operators_for
 from megatron_fp4.model.routed_experts import RoutedExperts
-from megatron_fp4.parallel.experts import ExpertNetwork
-from megatron_fp4.parallel.transport import Transport
+from megatron_fp4.parallel.exchange import LocalExchange
 from megatron_fp4_kernels.runtime.gradients import has_main_grad
 
 _RECIPE = RECIPES["nvfp4"]
 
 
 class NVFP4Experts(RoutedExperts):
-    """W4A4 SwiGLU experts with Megatron's `ExpertsInterface`.
+    """W4A4 SwiGLU experts that implement Megatron's `ExpertsInterface`.
 
-    Every forward quantises the BF16 parameters afresh. Megatron's optimizer writes them through
-    views of a buffer, which leaves no trace by which a stale copy could be noticed.
+    Every forward requantises the BF16 parameters. Megatron's optimizer updates them through views
+    of a flat buffer, so there is no way to detect that a packed copy has gone stale.
     """
 
     def __init__(
@@ -47,10 +46,9 @@ class NVFP4Experts(RoutedExperts):
             _RECIPE,
             backward="dequantized",
             operators=operators_for(_RECIPE),
-            network=ExpertNetwork(Transport(None)),
         )
         self.pg_collection = pg_collection
-        # As in Megatron's own experts, so that its optimizer has the same parts.
+        # Set `allreduce` as the stock experts do, so that the optimizer groups parameters alike.
         has_own_groups = max(pg_collection.ep.size(), pg_collection.tp.size()) > 1
         for projection in (self.gate_up, self.down):
             projection.allocate()
@@ -59,32 +57,34 @@ class NVFP4Experts(RoutedExperts):
             self._initialize()
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-        """Each row of `x` [rows, H] BF16 through its expert, times its entry of `probs` [rows].
+        """Run each row of `x` [rows, H] BF16 through its expert, and scale it by `probs` [rows].
 
-        The rows are sorted by expert. Those past the last expert's are padding, and give zeros.
+        The rows are sorted by expert, and `tokens_per_expert` [local experts] counts them. Any
+        further rows are padding, and give zeros. Returns [rows, H] BF16, and no bias.
         """
         self.gate_up()
         self.down()
         ends = tokens_per_expert.to(x.device, torch.int64, non_blocking=True).cumsum(0)
         ids = torch.bucketize(torch.arange(len(x), device=x.device), ends, right=True).int()
         ids = ids.masked_fill(ids == len(ends), -1)
-        x = _AnnounceGradients.apply(x.contiguous(), self.gate_up.weight, self.down.weight)
-        return self.mix(x, probs.float().reshape(-1, 1).contiguous(), ids[:, None]), None
+        x = _SignalGradientsToDDP.apply(x.contiguous(), self.gate_up.weight, self.down.weight)
+        probs = probs.float().reshape(-1, 1).contiguous()
+        return self.run_experts(x, probs, ids[:, None], self.operands, LocalExchange()), None
 
     def backward_dw(self) -> None:
-        """Nothing is left to do: the backward has already computed the weights' gradients."""
+        """Do nothing, since the backward has already computed the weight gradients."""
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: dict | None = None
     ) -> dict[str, Any]:
-        own, groups = self.down.own_experts, self.pg_collection
+        rows = self.down.rows
         keys = ExpertKeys(
             prefix,
             sharded_offsets,
-            own=range(own.start, own.stop),
+            local_experts=range(rows.start, rows.stop),
             total=self.config.num_moe_experts,
-            replica_id=(0, 0, groups.expt_dp.rank()),
-            key_for_each=(metadata or {}).get("singleton_local_shards", False),
+            replica_id=(0, 0, self.pg_collection.expt_dp.rank()),
+            key_per_expert=(metadata or {}).get("singleton_local_shards", False),
         )
         extra_states = keys.extra_states("linear_fc1") + keys.extra_states("linear_fc2")
         return {
@@ -94,14 +94,14 @@ class NVFP4Experts(RoutedExperts):
         }
 
     def get_extra_state(self) -> None:
-        """There is none. Defining this makes the key known to a strict `load_state_dict`."""
+        """Return no state. Defining this makes a strict `load_state_dict` accept the key."""
 
     def set_extra_state(self, state: Any) -> None:
-        """What Transformer Engine's experts stored there does not concern these."""
+        """Ignore the extra state that Transformer Engine's experts may have stored."""
 
     @torch.no_grad()
     def _initialize(self) -> None:
-        """Draw what Megatron's local experts would, in their order and from their generator."""
+        """Draw the same initial weights as Megatron's local experts: same order, same RNG."""
         config = self.config
         methods = (config.init_method, config.output_layer_init_method)
         on_host, tracker = config.use_cpu_initialization, get_cuda_rng_tracker()
@@ -113,11 +113,12 @@ class NVFP4Experts(RoutedExperts):
                     matrix.copy_(drawn)
 
 
-class _AnnounceGradients(torch.autograd.Function):
-    """The identity on `x`, whose backward tells Megatron's DDP about the `weights`' gradients.
+class _SignalGradientsToDDP(torch.autograd.Function):
+    """The identity on `x`. Its backward tells Megatron's DDP that `weights` have their gradients.
 
-    The kernels add those to `main_grad` and give autograd nothing, but `overlap_grad_reduce`
-    insists on a gradient. It gets a placeholder, and the flag that says to ignore it.
+    Our kernels add weight gradients to `main_grad` and return none to autograd, but
+    `overlap_grad_reduce` requires one. So it gets a placeholder, and the flag that tells it to
+    ignore the placeholder's values.
     """
 
     @staticmethod

@@ -1,6 +1,6 @@
-"""A model's shape and constants, its parameter table, and the recipes and layouts it allows."""
+"""A model's shape and constants, its parameter table, and the recipes and layouts it supports."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,9 +9,8 @@ from megatron_fp4.config.model import ParallelConfig, PrecisionConfig
 from megatron_fp4.config.recipes import RECIPES, Recipe
 from megatron_fp4.errors import UserError
 from megatron_fp4.families.attention import Attention
-from megatron_fp4.families.delta_net import DeltaNet
 from megatron_fp4.families.hf_config import HFConfig, require
-from megatron_fp4.families.layers import Layer
+from megatron_fp4.families.layers import Layer, Mixer
 from megatron_fp4.families.mlp import MixtureOfExperts, MLPSizes, check_multiple_of_16
 from megatron_fp4.families.parameters import Kind, Parameter, Sharding, one_tensor, stored_whole
 
@@ -23,14 +22,15 @@ _SIZES = (
 
 @dataclass(frozen=True)
 class Architecture:
-    """One model: the description of each layer in its `stack`, and what lies round them.
+    """The description of a whole model: its decoder layers, embedding, final norm and LM head.
 
-    Its attention layers all have one shape, and so have its experts.
+    All attention layers have the same shape, and so have all experts.
 
-    zero_centered_norms: whether the gains of its layer, query and key norms are stored less 1.
-    hf_roots: the paths that transformers may give the decoder. Exports use the first.
-    mtp_prefixes, vision_prefixes: these begin the names of its multi-token prediction tensors and
-        of its vision tower's, which are not loaded.
+    stack: the description of each decoder layer.
+    zero_centered_norms: whether the layer, query and key norms multiply by `1 + weight`.
+    hf_roots: the module paths that transformers may give the decoder. Exports use the first.
+    mtp_prefixes, vision_prefixes: the name prefixes of the multi-token prediction tensors and of
+        the vision tower's tensors. Neither is loaded.
     """
 
     stack: tuple[Layer, ...]
@@ -48,7 +48,7 @@ class Architecture:
 
     @classmethod
     def from_hf(cls, hf: HFConfig, stack: Sequence[Layer], **options: Any) -> Self:
-        """Read the keys that all families share. `options` are the fields that a family sets."""
+        """Read the config keys that all families share. `options` set the other fields."""
         require(hf, hidden_act="silu")
         return cls(
             tuple(stack),
@@ -65,25 +65,22 @@ class Architecture:
 
     @cached_property
     def attention(self) -> Attention:
-        """The mixer of the layers that have attention."""
+        """The mixer of the attention layers. Every model has at least one."""
         return next(layer.mixer for layer in self.stack if isinstance(layer.mixer, Attention))
 
-    def delta_nets(self, layers: Iterable[int]) -> list[DeltaNet]:
-        """The mixers of those of `layers` that carry a state in place of a KV cache."""
-        return [m for index in layers if isinstance(m := self.stack[index].mixer, DeltaNet)]
-
     @cached_property
-    def attention_layers(self) -> int:
-        return sum(isinstance(layer.mixer, Attention) for layer in self.stack)
+    def mixers(self) -> list[Mixer]:
+        """Each layer's mixer."""
+        return [layer.mixer for layer in self.stack]
 
-    @property
-    def has_delta_nets(self) -> bool:
-        return self.attention_layers < self.layers
+    def limit_drafts(self, drafts: int) -> int:
+        """Return how many of `drafts` draft tokens every layer can verify in one decode step."""
+        return min(mixer.limit_drafts(drafts) for mixer in self.mixers)
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether a sequence can continue another's prefix. Delta-nets keep no state for that."""
-        return not self.has_delta_nets
+        """Whether a sequence can continue from another's prefix, in the sampler and the learner."""
+        return all(mixer.shares_prefixes for mixer in self.mixers)
 
     @property
     def heads(self) -> int:
@@ -102,10 +99,6 @@ class Architecture:
         return self.attention.q_heads_per_kv
 
     @property
-    def qkv_rows(self) -> int:
-        return self.attention.qkv_rows
-
-    @property
     def max_positions(self) -> int:
         return self.attention.rope.max_positions
 
@@ -115,7 +108,7 @@ class Architecture:
 
     @cached_property
     def mlp_sizes(self) -> MLPSizes:
-        """Those of the layers that follow the recipe. A dense model's MLP counts as one expert."""
+        """The sizes of the MLPs that follow the recipe. A dense model's counts as one expert."""
         return next(layer.mlp.sizes for layer in self.stack if layer.mlp.sizes.experts)
 
     @property
@@ -132,11 +125,11 @@ class Architecture:
 
     @cached_property
     def bf16_elements(self) -> int:
-        """The matrix elements of all layers, outside the experts."""
+        """The number of matrix elements outside the experts, over all layers."""
         return sum(layer.bf16_elements(self.hidden_size) for layer in self.stack)
 
     def differences(self, other: Self) -> list[str]:
-        """A phrase for each size in which this model is not like `other`."""
+        """Return a phrase for each size that differs from `other`'s, for an error message."""
         phrases = [
             f"{key}={getattr(self, key)}, not {getattr(other, key)}"
             for key in _SIZES
@@ -145,18 +138,18 @@ class Architecture:
         return phrases or ["other options in its config.json"] * (self != other)
 
     def hf_layer(self, index: int) -> str:
-        """The path of layer `index` in transformers."""
+        """Return the module path of layer `index` in transformers."""
         return f"{self.hf_roots[0]}.layers.{index}"
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        """The parameter table, by name and in the order of the forward."""
+        """The parameter table: every parameter by name, in the order that the forward uses them."""
         table: list[Parameter] = []
         for index, layer in enumerate(self.stack):
             table += layer.parameters(index, self.hidden_size, self.hf_layer(index))
         name, shape = "decoder.final_layernorm.weight", (self.hidden_size,)
         table.append(one_tensor(name, shape, Kind.NORM, f"{self.hf_roots[0]}.norm.weight"))
-        table = [self.embedding, *map(self._as_stored, table)]
+        table = [self.embedding, *map(self._with_family_conventions, table)]
         if not self.tie_embeddings:
             table.append(self.head)
         return {parameter.name: parameter for parameter in table}
@@ -165,15 +158,15 @@ class Architecture:
     def embedding(self) -> Parameter:
         name = "embedding.word_embeddings.weight"
         stored = f"{self.hf_roots[0]}.embed_tokens.weight"
-        return self._as_stored(self._vocabulary_matrix(name, Kind.EMBEDDING, stored))
+        return self._with_family_conventions(self._vocabulary_matrix(name, Kind.EMBEDDING, stored))
 
     @cached_property
     def head(self) -> Parameter:
         """The LM head, which is in the table only if it is not tied to the embedding."""
         return self._vocabulary_matrix("output_layer.weight", Kind.HEAD, "lm_head.weight")
 
-    def _as_stored(self, parameter: Parameter) -> Parameter:
-        """`parameter` with its forms under the other roots too, and with its kind of gain."""
+    def _with_family_conventions(self, parameter: Parameter) -> Parameter:
+        """Add the tensor names under the other `hf_roots`, and mark a zero-centred norm."""
         first, *others = self.hf_roots
         moved = (form.moved(first, root) for root in others for form in parameter.forms)
         is_centered = self.zero_centered_norms and parameter.name.endswith("layernorm.weight")
@@ -185,17 +178,17 @@ class Architecture:
         return Parameter(name, shape, kind, stored_whole(shape, hf_name), Sharding.VOCABULARY)
 
     def stage_layers(self, stage: int, stages: int) -> range:
-        """The layers of pipeline stage `stage` of `stages`.
+        """Return the layers of pipeline stage `stage` of `stages`.
 
-        Layers that are left over go to the stages from the second on, since the first holds the
-        embedding and the most micro-batches, and the last holds the head.
+        An uneven split gives the extra layers to the stages from the second on. The first stage
+        holds the embedding and the most micro-batches in flight, and the last holds the LM head.
         """
         count, left_over = divmod(self.layers, stages)
         first = stage * count + min(max(stage - 1, 0), left_over)
         return range(first, first + count + (0 < stage <= left_over))
 
     def stage_parameters(self, stage: int, stages: int) -> Iterator[Parameter]:
-        """The parameters of a pipeline stage. The last has its own copy of a tied embedding."""
+        """Yield a pipeline stage's parameters. The last stage has a copy of a tied embedding."""
         layers = self.stage_layers(stage, stages)
         is_last = stage == stages - 1
         for parameter in self.parameters.values():
@@ -207,19 +200,19 @@ class Architecture:
                 yield parameter
 
     def recipe(self, index: int, precision: PrecisionConfig) -> Recipe:
-        """What layer `index` computes in. An MoE model's dense layers stay in BF16."""
+        """Return the recipe of layer `index`. An MoE model's dense layers stay in BF16."""
         if self.stack[index].mlp.sizes.experts:
             return precision.layer_recipe(index, self.layers)
         return precision.bf16_recipe
 
     def is_packed(self, parameter: Parameter, precision: PrecisionConfig) -> bool:
-        """Whether `parameter` has an NVFP4 copy under `precision`."""
+        """Return whether `parameter` has an NVFP4 copy under `precision`."""
         if parameter.layer is None or not parameter.quantized:
             return False
         return self.recipe(parameter.layer, precision).fp4_weights
 
     def logit_scale(self, temperature: float) -> float:
-        """What multiplies the raw logits. Greedy decoding reports log-probs at temperature 1."""
+        """Return the factor on the raw logits. Greedy decoding has log-probs at temperature 1."""
         return self.logit_multiplier / (temperature or 1.0)
 
     def check(self, precision: PrecisionConfig) -> None:
@@ -236,17 +229,13 @@ class Architecture:
             )
 
     def check_layout(self, layout: ParallelConfig, ranks: int) -> None:
-        """Refuse a layout that does not divide the model or the `ranks`, with the valid sizes."""
+        """Refuse a layout that does not divide the model or the `ranks`, and list valid sizes."""
 
-        def splits_heads(tp: int) -> bool:
-            return all(layer.mixer.splits(tp) for layer in self.stack)
+        def supports_tp(tp: int) -> bool:
+            return all(mixer.supports_tp(tp) for mixer in self.mixers)
 
-        heads = f"{self.heads} query and {self.kv_heads} KV heads"
-        for mixer in set(self.delta_nets(range(self.layers))):
-            heads += (
-                f", and the delta-net's {mixer.key_heads} key and {mixer.value_heads} value heads"
-            )
-        _check_size("tp", layout.tp, heads, splits_heads, self.heads)
+        heads = ", and ".join(m.head_counts for m in dict.fromkeys([self.attention, *self.mixers]))
+        _check_size("tp", layout.tp, heads, supports_tp, self.heads)
         experts = (
             "a dense model, which has no experts" if self.is_dense else f"{self.experts} experts"
         )
@@ -257,7 +246,7 @@ class Architecture:
         stage = ranks // layout.pp
         if layout.pp > 1:
             launch = f"the {stage} rank{'s' * (stage > 1)} of a pipeline stage"
-        _check_size("tp", layout.tp, launch, lambda n: stage % n == 0 and splits_heads(n), stage)
+        _check_size("tp", layout.tp, launch, lambda n: stage % n == 0 and supports_tp(n), stage)
         _check_size("ep", layout.ep, launch, _divides(stage, self.experts), stage)
 
 
@@ -265,8 +254,8 @@ def _divides(*counts: int) -> Callable[[int], bool]:
     return lambda size: all(count % size == 0 for count in counts)
 
 
-def _check_size(key: str, size: int, what: str, fits: Callable[[int], bool], most: int) -> None:
-    valid = [n for n in range(1, most + 1) if fits(n)]
+def _check_size(key: str, size: int, what: str, fits: Callable[[int], bool], largest: int) -> None:
+    valid = [n for n in range(1, largest + 1) if fits(n)]
     if size not in valid:
         sizes = ", ".join(map(str, valid))
         raise UserError(f"parallel.{key}={size} does not divide {what}. Valid sizes: {sizes}.")

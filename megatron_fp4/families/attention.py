@@ -1,10 +1,12 @@
-"""The description of an attention mixer."""
+"""The description of an attention mixer. layers.py explains the interface of a mixer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from megatron_fp4.errors import UserError
+from megatron_fp4.families.cache_layout import PAGE_TOKENS, CacheLayout, CacheTensor
+from megatron_fp4.families.dtypes import BF16, FP32
 from megatron_fp4.families.hf_config import HFConfig, require
 from megatron_fp4.families.parameters import HFParts, Kind, Parameter, Shape, Sharding, one_tensor
 from megatron_fp4.families.rope import Rope, read_rope
@@ -16,9 +18,11 @@ _HEAD_SIZES = (16, 32, 64, 128, 256)
 class Attention:
     """Grouped-query attention with RoPE.
 
-    scale: what multiplies the scores.
-    qk_norm: whether queries and keys get an RMS norm, over `each_head` or over `all_heads`.
-    output_gate: whether a gate follows each query, whose sigmoid multiplies that head's output.
+    scale: the softmax scale, which multiplies the attention scores.
+    qk_norm: whether queries and keys get an RMSNorm, over `each_head` or over `all_heads`.
+    output_gate: whether the query projection also gives a gate, whose sigmoid multiplies the
+        attention output.
+    hf_module: the module's name within a layer in transformers.
     """
 
     heads: int
@@ -32,9 +36,11 @@ class Attention:
     output_gate: bool = False
     hf_module: str = "self_attn"
 
+    shares_prefixes: ClassVar[bool] = True
+
     @classmethod
     def from_hf(cls, hf: HFConfig, *, partial_rope: bool = False, **options: Any) -> Self:
-        """Read the keys that all families share. `options` are the fields that a family sets."""
+        """Read the config keys that all families share. `options` set the other fields."""
         require(hf, use_sliding_window=False)
         for kind in hf.get("layer_types") or ():
             require({"layer_types": kind}, layer_types="full_attention")
@@ -54,27 +60,75 @@ class Attention:
 
     @property
     def query_slots(self) -> int:
-        """A KV head's queries and their gates."""
+        """The number of query heads and gate heads that belong to one KV head."""
         return self.q_heads_per_kv * (1 + self.output_gate)
 
     @property
     def qkv_rows(self) -> int:
-        """The outputs of the fused query, key and value projection."""
+        """The output width of the fused QKV projection."""
         return (self.heads * (1 + self.output_gate) + 2 * self.kv_heads) * self.head_dim
 
     @property
     def projected_width(self) -> int:
-        """A token's values in and out of the mixer's matrices, besides its hidden state."""
+        """The QKV projection's output width plus the output projection's input width."""
         return self.qkv_rows + self.heads * self.head_dim
 
-    def splits(self, tp: int) -> bool:
-        """Whether `tp` ranks can divide it."""
+    @property
+    def head_counts(self) -> str:
+        return f"{self.heads} query and {self.kv_heads} KV heads"
+
+    def local_kv_heads(self, tp: int) -> int:
+        """Return the KV heads on each of `tp` ranks. With too few, ranks replicate a head."""
+        return max(self.kv_heads // tp, 1)
+
+    def cache_layout(self, tp: int, kv_cache: str, drafts: int = 0) -> CacheLayout:
+        """Return a page's keys and values. FP8 adds a scale for each token's key and value."""
+        heads = self.local_kv_heads(tp)
+        shape = (heads, PAGE_TOKENS, self.head_dim)
+        if kv_cache == "bf16":
+            return CacheLayout(page=(CacheTensor(shape, "bfloat16"),) * 2)
+        codes = CacheTensor(shape, "float8_e4m3fn")
+        return CacheLayout(page=(codes, codes, CacheTensor((heads, 2, PAGE_TOKENS), "float32")))
+
+    def limit_drafts(self, drafts: int) -> int:
+        return drafts
+
+    def decode_bytes(self, tp: int, kv_cache: str, sequences: float, tokens: float) -> float:
+        """A decode step reads the keys and values of all cached `tokens`."""
+        return tokens * self.cache_layout(tp, kv_cache).page_bytes / PAGE_TOKENS
+
+    def multiplications(self, context: float) -> float:
+        """A token computes a score and a weighted value for each head and earlier token."""
+        return 2 * self.heads * self.head_dim * context
+
+    def saved_bytes(self, tp: int) -> float:
+        """The backward needs Q, K, V, their norms' inputs, the output and its log-sum-exp."""
+        heads = self.heads // tp
+        output = heads * self.head_dim
+        qkv = output + 2 * self.local_kv_heads(tp) * self.head_dim
+        before_norm = {None: 0, "each_head": qkv, "all_heads": sum(self.norm_widths)}[self.qk_norm]
+        # TP saves the output again after its all-to-all. A gate saves itself and the product.
+        outputs = 1 + (tp > 1) + 2 * self.output_gate
+        return BF16 * (before_norm + qkv + outputs * output) + FP32 * heads
+
+    def projected_bytes(self, tp: int) -> float:
+        return BF16 * self.qkv_rows / tp
+
+    def mixed_bytes(self, tp: int) -> float:
+        return (BF16 * self.head_dim + FP32) * self.heads / tp
+
+    def backward_scratch_bytes(self, tp: int) -> float:
+        """Attention's backward is not counted, since the MLP's sets the layer's peak."""
+        return 0
+
+    def supports_tp(self, tp: int) -> bool:
+        """Return whether `tp` ranks can shard the heads and keep GEMM rows 16-byte aligned."""
         nested = self.kv_heads % tp == 0 or tp % self.kv_heads == 0
         return nested and self.heads % tp == 0 and self.qkv_rows % (8 * tp) == 0
 
     @property
     def norm_widths(self) -> tuple[int, int]:
-        """The sizes of the query norm's and the key norm's gains."""
+        """The lengths of the query norm's and the key norm's weights."""
         if self.qk_norm == "all_heads":
             return self.heads * self.head_dim, self.kv_heads * self.head_dim
         return self.head_dim, self.head_dim
@@ -104,7 +158,7 @@ class Attention:
             yield one_tensor("proj_bias.weight", (hidden_size,), Kind.BIAS, f"{hf}.o_proj.bias")
 
     def _qkv(self, name: str, kind: Kind, hf: str, hf_name: str, row: Shape) -> Parameter:
-        """Megatron's order is KV head by KV head: its queries, its key, its value."""
+        """Describe a fused QKV weight or bias, interleaved by KV head as Megatron's is."""
         heads = {"q": self.heads * (1 + self.output_gate), "k": self.kv_heads, "v": self.kv_heads}
         shapes = {
             f"{hf}.{part}_proj.{hf_name}": (count * self.head_dim, *row)
@@ -115,5 +169,5 @@ class Attention:
 
 
 def biases(hf: HFConfig) -> dict[str, bool]:
-    """The options of a family whose `attention_bias` is on all four projections."""
+    """Return the bias options of a family whose `attention_bias` covers all four projections."""
     return dict.fromkeys(("qkv_bias", "output_bias"), bool(hf.get("attention_bias")))

@@ -1,4 +1,4 @@
-"""What a family's file provides."""
+"""The record that each family's file defines."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,10 +11,12 @@ from megatron_fp4.families.hf_config import HFConfig
 class Family:
     """The models of one `model_type`, which transformers loads as `hf_class`.
 
-    read: describes the model of a `config.json`, and refuses by name what is not implemented.
+    read: turns a `config.json` into an `Architecture`. It refuses unsupported options by name.
     defaults: transformers' values for keys that a `config.json` may leave out.
-    experts_key, width_key: the keys of the number of experts, and of their or the MLP's width.
-    mtp_keys: the keys that count multi-token prediction layers. An export has none of those.
+    experts_key: the config key for the number of experts, or None in a dense family.
+    width_key: the config key for an expert's intermediate size, or a dense MLP's.
+    mtp_keys: the config keys that count multi-token prediction layers. An export sets them to 0.
+    sglang_drops_prefix: whether SGLang names the layers `layers.N`, without `model.`.
     """
 
     name: str
@@ -25,3 +27,4 @@ class Family:
     experts_key: str | None = None
     width_key: str = "intermediate_size"
     mtp_keys: tuple[str, ...] = ()
+    sglang_drops_prefix: bool = False

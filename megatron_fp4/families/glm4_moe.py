@@ -29,7 +29,7 @@ def read(hf: HFConfig) -> Architecture:
         qkv_bias=bool(hf.get("attention_bias")),
     )
     stack = moe_layers(hf, attention, moe, range(hf["first_k_dense_replace"]))
-    # The MTP layers are stored as if they followed the last one.
+    # Checkpoints store the MTP layers as extra decoder layers, numbered after the last real one.
     mtp_layers = next((hf[key] for key in _MTP_KEYS if key in hf), 1)
     prefixes = tuple(f"model.layers.{len(stack) + index}." for index in range(mtp_layers))
     return Architecture.from_hf(hf, stack, mtp_prefixes=prefixes)

@@ -1,4 +1,4 @@
-"""GraniteMoE: constant multipliers on the embedding, the scores, each branch and the logits."""
+"""GraniteMoE: constant multipliers on the embedding, attention scores, residuals and logits."""
 
 from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.families.attention import Attention, biases

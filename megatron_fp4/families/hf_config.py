@@ -1,4 +1,4 @@
-"""A `config.json`, as transformers 4 or 5 writes it."""
+"""Read and validate a `config.json`, as transformers 4 or 5 writes it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ _OUTER_KEYS = ("tie_word_embeddings",)
 
 
 def text_model(hf: HFConfig) -> HFConfig:
-    """The keys of the text model, which a multimodal config holds in `text_config`."""
+    """Return the text model's keys. A multimodal config nests them in `text_config`."""
     text = hf.get("text_config")
     if not isinstance(text, dict):
         return hf
@@ -18,7 +18,7 @@ def text_model(hf: HFConfig) -> HFConfig:
 
 
 def with_text_keys(hf: HFConfig, changes: HFConfig) -> HFConfig:
-    """`hf` with `changes` made where transformers looks for the text model's keys."""
+    """Return `hf` with `changes` applied where transformers looks for the text model's keys."""
     if not isinstance(hf.get("text_config"), dict):
         return hf | changes
     outer = {key: value for key, value in changes.items() if key in hf or key in _OUTER_KEYS}
@@ -28,20 +28,21 @@ def with_text_keys(hf: HFConfig, changes: HFConfig) -> HFConfig:
 
 
 def require(hf: HFConfig, **supported: Any) -> None:
-    """Refuse by name each option that is set to another value than the `supported` one."""
+    """Refuse, by name, an option that is set to anything but its `supported` value."""
     for key, value in supported.items():
         if (hf.get(key) or value) != value:
             raise UserError(f"The model has {key}={hf[key]!r}. Only {value!r} is supported.")
 
 
 def check_counts(hf: HFConfig, *keys: str | None) -> None:
+    """Refuse any of `keys` that is present and is not a positive integer."""
     for key, value in hf.items():
         if key in keys and not (type(value) is int and value > 0):
             raise UserError(f"The model has {key}={value!r}. It must be a whole number above 0.")
 
 
-def surprises(hf: HFConfig) -> Iterator[str]:
-    """Sentences about settings that do not have the effect that they seem to have."""
+def config_warnings(hf: HFConfig) -> Iterator[str]:
+    """Yield a warning for each setting that does not have the effect that it seems to have."""
     if dropout := hf.get("attention_dropout"):
         yield (
             f"The model's attention_dropout={dropout} is not applied, because the learner must "

@@ -13,7 +13,7 @@ _NAMES = HFExpertNames("block_sparse_moe", projections=("w1", "w3", "w2"), fused
 def read(hf: HFConfig) -> Architecture:
     require(hf, router_jitter_noise=0.0)
     attention = Attention.from_hf(hf)
-    # A window that holds the longest sequence hides nothing.
+    # A sliding window at least as long as the context masks nothing, so it is accepted.
     if (hf.get("sliding_window") or 0) < attention.rope.max_positions:
         require(hf, sliding_window=None)
     moe = MixtureOfExperts(
@@ -33,4 +33,5 @@ MIXTRAL = Family(
     read,
     defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
     experts_key="num_local_experts",
+    sglang_drops_prefix=True,
 )

@@ -1,4 +1,4 @@
-"""Descriptions of a layer's MLP: routed experts, a dense model's MLP, or one that stays in BF16."""
+"""Describe a layer's MLP: routed experts, a dense model's MLP, or an MLP that stays in BF16."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,10 +19,10 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class MLPSizes(NamedTuple):
-    """What any MLP holds and computes, for counting its bytes and multiplications.
+    """The sizes of any kind of MLP, for counting its bytes and multiplications.
 
-    A token goes through `top_k` of the `experts`, which follow the recipe, and through a router
-    of `router_rows` and an MLP of `bf16_width`, which do not.
+    A token goes through `top_k` of the `experts`, which follow the recipe. It also goes through a
+    router with `router_rows` outputs and an MLP of width `bf16_width`, which both stay in BF16.
     """
 
     experts: int = 0
@@ -32,13 +32,13 @@ class MLPSizes(NamedTuple):
     bf16_width: int = 0
 
     def touched_experts(self, tokens: float) -> float:
-        """How many experts so many `tokens` reach, if they are routed evenly."""
+        """Return the expected number of experts that `tokens` tokens reach under even routing."""
         return self.experts and self.experts * (1 - (1 - self.top_k / self.experts) ** tokens)
 
 
 @dataclass(frozen=True)
 class BF16MLP:
-    """A SwiGLU MLP that no recipe touches: a shared expert, or an MoE model's dense layer."""
+    """A SwiGLU MLP that is never quantised: a shared expert, or an MoE model's dense layer."""
 
     width: int
     hf_module: str = "mlp"
@@ -80,15 +80,16 @@ class DenseMLP:
     def parameters(self, hidden_size: int, hf_layer: str) -> Iterator[Parameter]:
         path = f"{hf_layer}.mlp"
         for name, shape, form in _swiglu_matrices([path], _PROJECTIONS, self.width, hidden_size):
-            yield _expert_stack(name, (1, *shape), (form,))
+            yield _stacked_experts(name, (1, *shape), (form,))
 
 
 @dataclass(frozen=True)
 class SigmoidScores:
-    """Routing by sigmoids. A correction bias is added to them for the choice alone.
+    """Group-limited sigmoid routing, as in DeepSeek-V3.
 
-    The experts form `groups`, and only the `top_groups` with the largest sum of their two best
-    scores may be chosen from. `scale` multiplies the weights.
+    A correction bias is added to the scores when experts are selected, but not to their weights.
+    The experts form `groups` equal groups, each ranked by the sum of its two best scores, and only
+    the best `top_groups` are eligible. `scale` multiplies the routing weights.
     """
 
     groups: int
@@ -98,10 +99,14 @@ class SigmoidScores:
 
 @dataclass(frozen=True)
 class HFExpertNames:
-    """A family's names for its MoE block, within a layer, in its published checkpoints.
+    """The names of a family's MoE tensors in Hugging Face checkpoints.
 
-    `stacks` are those of gate with up and of down, if the experts are not stored one by one.
-    transformers 5 can also save any family's experts stacked, in the block `fused_module`.
+    module: the MoE block's name within a layer.
+    routers: the names that the router may have within the block. Exports use the first.
+    projections: an expert's gate, up and down projections, where each expert is stored apart.
+    stacks: the gate-and-up tensor and the down tensor, if published checkpoints stack the experts.
+    fused_module: the block's name when transformers 5 saves the experts stacked, if not `module`.
+    shared_gate: the shared expert's gate.
     """
 
     module: str = "mlp"
@@ -114,11 +119,11 @@ class HFExpertNames:
 
 @dataclass(frozen=True)
 class MixtureOfExperts:
-    """A router and its SwiGLU experts, and perhaps a `shared` expert for every token.
+    """A router, its SwiGLU experts, and optionally a `shared` expert that takes every token.
 
-    renormalize: whether the chosen experts' weights are scaled to add up to 1.
-    sigmoid: None for a softmax router.
-    gated_shared: whether a sigmoid of the token scales the shared expert's output.
+    renormalize: whether the selected experts' weights are scaled to sum to 1.
+    sigmoid: the settings of a sigmoid router, or None for a softmax router.
+    gated_shared: whether a learned sigmoid gate scales the shared expert's output.
     """
 
     experts: int
@@ -171,11 +176,11 @@ class MixtureOfExperts:
 
         paths = [f"{block}.experts.{expert}" for expert in range(self.experts)]
         matrices = _swiglu_matrices(paths, names.projections, self.width, hidden_size)
-        for index, (name, matrix, one_by_one) in enumerate(matrices):
+        for index, (name, matrix, per_expert) in enumerate(matrices):
             shape = (self.experts, *matrix)
             own = stored_whole(shape, f"{block}.{names.stacks[index]}") if names.stacks else ()
-            forms = (*own, one_by_one, *stored_whole(shape, f"{fused}.experts.{name}_proj"))
-            yield _expert_stack(name, shape, forms)
+            forms = (*own, per_expert, *stored_whole(shape, f"{fused}.experts.{name}_proj"))
+            yield _stacked_experts(name, shape, forms)
 
         for parameter in self.shared.parameters(hidden_size, hf_layer) if self.shared else ():
             yield replace(parameter, name=f"shared.{parameter.name}")
@@ -184,7 +189,8 @@ class MixtureOfExperts:
             yield one_tensor("shared_gate.weight", (1, hidden_size), Kind.ROUTER, stored)
 
 
-# Each has `sizes`, `check`, `parameters`, and the `bf16_modules` that an NVFP4 export excludes.
+# Every MLP has `sizes`, `check`, `parameters` and `bf16_modules`. The last lists the modules that
+# an NVFP4 export excludes from quantisation.
 MLP = MixtureOfExperts | DenseMLP | BF16MLP
 
 
@@ -200,7 +206,11 @@ def check_multiple_of_16(name: str, size: int) -> None:
 def _swiglu_matrices(
     paths: list[str], projections: tuple[str, str, str], width: int, hidden_size: int
 ) -> Iterator[tuple[str, Shape, HFParts]]:
-    """Gate above up, and then down: our name, one MLP's shape, and the tensors of all `paths`."""
+    """Yield the fused gate-and-up matrix, and then the down matrix.
+
+    Each comes as our name for it, its shape in one MLP, and its Hugging Face tensors in all the
+    MLPs at `paths`.
+    """
     for name, parts, (rows, columns) in (
         ("gate_up", projections[:2], (width, hidden_size)),
         ("down", projections[2:], (hidden_size, width)),
@@ -209,7 +219,7 @@ def _swiglu_matrices(
         yield name, (len(parts) * rows, columns), HFParts(dict.fromkeys(tensors, (rows, columns)))
 
 
-def _expert_stack(name: str, shape: Shape, forms: tuple[HFParts, ...]) -> Parameter:
+def _stacked_experts(name: str, shape: Shape, forms: tuple[HFParts, ...]) -> Parameter:
     return Parameter(
         f"{name}.weight", shape, Kind.PROJECTION, forms, Sharding.EXPERT, quantized=True
     )

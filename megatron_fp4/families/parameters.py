@@ -1,4 +1,4 @@
-"""A row of the parameter table, and its mapping to and from Hugging Face's tensors."""
+"""One row of the parameter table, and its mapping to and from Hugging Face tensors."""
 
 import math
 from collections.abc import Collection, Container, Iterable, Iterator
@@ -13,28 +13,28 @@ Shape = tuple[int, ...]
 
 
 class Kind(Enum):
-    """What a parameter is for."""
+    """A parameter's role in the model."""
 
     EMBEDDING = auto()
     HEAD = auto()
     NORM = auto()
-    CENTERED_NORM = auto()  # Its gain is 1 more.
+    CENTERED_NORM = auto()  # A norm that multiplies by `1 + weight`.
     ROUTER = auto()
     PROJECTION = auto()
     BIAS = auto()
 
 
 class Sharding(Enum):
-    """Which ranks divide a parameter. They always divide its first axis."""
+    """Which ranks shard a parameter. They always split its first axis."""
 
     REPLICATED = auto()
     TENSOR = auto()
-    VOCABULARY = auto()  # By the TP ranks too, after it is padded with zeros.
+    VOCABULARY = auto()  # Sharded by TP, after padding with zero rows.
     EXPERT = auto()
 
 
-class Span(NamedTuple):
-    """Rows `rows` of the Hugging Face tensor `tensor` are `elements` of our flattened parameter."""
+class TensorSlice(NamedTuple):
+    """The `rows` of the Hugging Face `tensor` that hold `elements` of our flattened parameter."""
 
     tensor: str
     rows: slice
@@ -43,37 +43,44 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class HFParts:
-    """The Hugging Face tensors that make up one parameter, by name.
+    """The Hugging Face tensors that make up one parameter, and how they are interleaved.
 
-    Each is cut into `groups` equal runs of rows. The parameter is the first run of every tensor,
-    then the second of every tensor, and so on. With one group, that is their concatenation.
-    `sections` are the heights of parts of a tensor that are each cut as if they were a tensor.
+    shapes: each tensor's shape, by name.
+    groups: each tensor is cut into this many equal blocks of rows. The parameter is the first block
+        of every tensor, then the second of every tensor, and so on. One group is a concatenation.
+    sections: for a tensor that is itself a concatenation, such as a fused QKV, the row count of
+        each section. Each section is cut as if it were a separate tensor.
     """
 
     shapes: dict[str, Shape]
     groups: int = 1
     sections: tuple[int, ...] = ()
 
-    def spans(self, elements: range) -> Iterator[Span]:
-        """Where `elements` of the parameter are, in order. Import and export both follow this."""
+    def spans(self, elements: range) -> Iterator[TensorSlice]:
+        """Yield the slices that hold the parameter's `elements`. Load and export both use this."""
         start = 0
         for group in range(self.groups):
-            for tensor, above, height, row in self._sections():
-                run = height // self.groups
-                first, end = max(start, elements.start), min(start + run * row, elements.stop)
+            for tensor, offset, height, row in self._sections():
+                block_rows = height // self.groups
+                first, end = (
+                    max(start, elements.start),
+                    min(start + block_rows * row, elements.stop),
+                )
                 if first < end:
-                    top = above + group * run + (first - start) // row
-                    yield Span(tensor, slice(top, top + (end - first) // row), slice(first, end))
-                start += run * row
+                    top = offset + group * block_rows + (first - start) // row
+                    yield TensorSlice(
+                        tensor, slice(top, top + (end - first) // row), slice(first, end)
+                    )
+                start += block_rows * row
 
     def _sections(self) -> Iterator[tuple[str, int, int, int]]:
-        """Each section's tensor, first row, height, and elements in a row."""
+        """Yield each section's tensor name, first row, row count, and elements in a row."""
         for tensor, (height, *rest) in self.shapes.items():
             for index, section in enumerate(self.sections or (height,)):
                 yield tensor, sum(self.sections[:index]), section, math.prod(rest)
 
     def moved(self, old: str, new: str) -> "HFParts":
-        """The same, with the prefix `new` in place of `old` in its tensors' names."""
+        """Return a copy whose tensor names start with `new` where they started with `old`."""
         names = (new + n.removeprefix(old) if n.startswith(old) else n for n in self.shapes)
         return replace(self, shapes=dict(zip(names, self.shapes.values(), strict=True)))
 
@@ -84,14 +91,15 @@ class HFParts:
 
 @dataclass(frozen=True)
 class Parameter:
-    """One parameter of the whole model.
+    """One parameter of the whole, unsharded model.
 
-    name: its path among our modules, which is also its key in checkpoints and `learner.freeze`.
-    shape: without the vocabulary's padding.
+    name: its module path, which is also its key in checkpoints and in `learner.freeze`.
+    shape: its shape, without the vocabulary's padding.
     forms: the ways in which Hugging Face folders store it. Published checkpoints use the first.
     layer: the index of its layer, or None outside the layers.
-    quantized: whether the recipe of its layer applies to it.
-    trainable: false for one that is only kept, whatever `learner.freeze` says.
+    quantized: whether its layer's recipe applies to it.
+    trainable: false for a parameter that is never trained, whatever `learner.freeze` says.
+    keeps_fp32: whether it is held in FP32, and not in `dtype`, if the model stores it in FP32.
     """
 
     name: str
@@ -103,6 +111,7 @@ class Parameter:
     quantized: bool = False
     trainable: bool = True
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    keeps_fp32: bool = False
 
     @property
     def size(self) -> int:
@@ -110,7 +119,7 @@ class Parameter:
 
     @property
     def row_size(self) -> int:
-        """The elements in one entry of the first axis."""
+        """The number of elements at one index of the first axis."""
         return math.prod(self.shape[1:])
 
     @property
@@ -119,27 +128,27 @@ class Parameter:
 
     @property
     def modelopt_form(self) -> HFParts:
-        """ModelOpt writes experts one by one, also in the layers that it leaves in BF16."""
+        """The form of a ModelOpt export, which stores each expert apart, even in BF16 layers."""
         return next((form for form in self.forms if form.are_matrices), self.published_form)
 
     def form_among(self, stored: Container[str]) -> HFParts:
-        """The form that a folder with the tensors `stored` uses."""
+        """Return the form that a folder uses, given the names of its `stored` tensors."""
         present = (form for form in self.forms if any(name in stored for name in form.shapes))
         return next(present, self.published_form)
 
 
 def stored_whole(shape: Shape, *hf_names: str) -> tuple[HFParts, ...]:
-    """The forms of a parameter that is one tensor, under any of `hf_names`."""
+    """Return the forms of a parameter that is stored as one tensor, under any of `hf_names`."""
     return tuple(HFParts({name: shape}) for name in hf_names)
 
 
 def one_tensor(name: str, shape: Shape, kind: Kind, *hf_names: str) -> Parameter:
-    """A parameter that every rank holds whole, and that Hugging Face stores as one tensor."""
+    """Describe a replicated parameter that Hugging Face stores as one tensor."""
     return Parameter(name, shape, kind, stored_whole(shape, *hf_names))
 
 
 def frozen_names(parameters: Collection[Parameter], patterns: Iterable[str]) -> set[str]:
-    """The `parameters` that are never trained, and those that `learner.freeze`'s patterns match."""
+    """Return the names of the parameters that are not trainable or that match `patterns`."""
     layers = {parameter.name: parameter.layer for parameter in parameters}
     frozen = {parameter.name for parameter in parameters if not parameter.trainable}
     for pattern in patterns:

@@ -1,4 +1,4 @@
-"""Qwen2-MoE: Qwen2's attention, a shared expert behind a gate, and optional dense layers."""
+"""Qwen2-MoE: Qwen2's attention, a gated shared expert, and optional dense layers."""
 
 from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.families.attention import Attention
@@ -22,7 +22,7 @@ def read(hf: HFConfig) -> Architecture:
 
 
 def dense_indices(hf: HFConfig) -> set[int]:
-    """The layers that are listed as dense, and those between every so many sparse ones."""
+    """Return the layers in `mlp_only_layers`, and those that `decoder_sparse_step` skips."""
     step = hf.get("decoder_sparse_step", 1)
     between = {index for index in range(hf["num_hidden_layers"]) if (index + 1) % step}
     return between | set(hf.get("mlp_only_layers") or ())

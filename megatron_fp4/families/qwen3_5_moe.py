@@ -42,7 +42,7 @@ def read(hf: HFConfig, *, with_vision: bool) -> Architecture:
     delta_net = DeltaNet(*(hf[key] for key in _DELTA_NET))
     return Architecture.from_hf(
         hf,
-        [Layer(attention if attends else delta_net, moe) for attends in _attending_layers(hf)],
+        [Layer(attention if is_full else delta_net, moe) for is_full in _full_attention_mask(hf)],
         zero_centered_norms=True,
         hf_roots=_ROOTS[::-1] if with_vision else _ROOTS,
         mtp_prefixes=("mtp.",),
@@ -51,13 +51,17 @@ def read(hf: HFConfig, *, with_vision: bool) -> Architecture:
 
 
 def _for_attention(hf: HFConfig) -> HFConfig:
-    """Text has the same position on all of multimodal RoPE's axes, which makes it plain RoPE."""
+    """Return `hf` without the keys that `Attention.from_hf` would refuse.
+
+    A text token has the same position on every axis of multimodal RoPE, so that is plain RoPE.
+    """
     ropes = {key: hf.get(key) or {} for key in ("rope_parameters", "rope_scaling")}
     plain = {key: rope and rope | {"mrope_section": None} for key, rope in ropes.items()}
     return hf | plain | {"layer_types": None}
 
 
-def _attending_layers(hf: HFConfig) -> list[bool]:
+def _full_attention_mask(hf: HFConfig) -> list[bool]:
+    """Return, for each layer, whether it has full attention rather than a delta-net."""
     count, interval = hf["num_hidden_layers"], hf["full_attention_interval"]
     kinds = hf.get("layer_types") or [
         "linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)
@@ -65,7 +69,7 @@ def _attending_layers(hf: HFConfig) -> list[bool]:
     if len(kinds) != count or set(kinds) - {"linear_attention"} != {"full_attention"}:
         raise UserError(
             f"The model's layer_types are {kinds}. Give each of its {count} layers "
-            "linear_attention or full_attention, and at least one the latter."
+            "linear_attention or full_attention, with at least one full_attention."
         )
     return [kind == "full_attention" for kind in kinds]
 

@@ -1,4 +1,4 @@
-"""Find the family of a Hugging Face config, and write the config of a random model."""
+"""Look up the family of a Hugging Face config, and build the config of a random model."""
 
 from megatron_fp4.config.model import ModelConfig
 from megatron_fp4.errors import UserError
@@ -47,7 +47,7 @@ def family_of(hf: HFConfig) -> Family:
 
 
 def architecture_of(hf: HFConfig) -> Architecture:
-    """The model that the `config.json` `hf` describes."""
+    """Return the model that `hf`, a parsed `config.json`, describes."""
     family = family_of(hf)
     given = {key: value for key, value in text_model(hf).items() if value is not None}
     check_counts(given, *_COUNTS, family.width_key, family.experts_key)
@@ -62,8 +62,16 @@ def architecture_of(hf: HFConfig) -> Architecture:
         ) from error
 
 
+def without_vision(hf: HFConfig) -> HFConfig:
+    """Return the config.json of the text model alone."""
+    if "vision_config" not in hf:
+        return hf
+    family = FAMILIES[f"{hf['model_type']}_text"]
+    return text_model(hf) | {"architectures": [family.hf_class], "model_type": family.model_type}
+
+
 def random_model_config(model: ModelConfig, vocab_size: int) -> HFConfig:
-    """The `config.json` of the random model that the `model` keys describe."""
+    """Return the `config.json` of the random model that the `model` section describes."""
     family = FAMILIES.get(model.family or QWEN3_MOE.model_type)
     if family is None:
         raise UserError(f"model.family={model.family} is not one of: {', '.join(FAMILIES)}.")

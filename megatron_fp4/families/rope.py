@@ -1,4 +1,4 @@
-"""RoPE's settings, and the kinds of scaling under which an angle follows the position alone."""
+"""Read RoPE's settings. A scaling is supported only if an angle depends on the position alone."""
 
 import math
 from collections.abc import Callable
@@ -12,10 +12,10 @@ _LENGTH_DEPENDENT = ("dynamic", "longrope", "su")
 
 @dataclass(frozen=True)
 class Rope:
-    """A rotation of the first `dims` values of a head, in pairs that are `dims / 2` apart.
+    """A rotation of a head's first `dims` values, in pairs that are `dims / 2` apart.
 
-    max_positions: the longest sequence that it is meant for.
-    frequency_scales: for each pair, a factor on its frequency. Plain RoPE has none.
+    max_positions: the longest sequence that the model supports.
+    frequency_scales: a factor on each pair's frequency, or None for unscaled RoPE.
     amplitude: a factor on the rotated values, which is YaRN's attention factor.
     """
 
@@ -49,7 +49,7 @@ def read_rope(hf: HFConfig, head_dim: int, *, may_be_partial: bool) -> Rope:
 
 
 def _settings(hf: HFConfig) -> HFConfig:
-    """RoPE's keys from every place where they may be, with transformers' precedence."""
+    """Merge RoPE's keys from every place where a config may have them, as transformers does."""
 
     def given(source: HFConfig, *keys: str) -> HFConfig:
         return {key: source[key] for key in keys or source if source.get(key) is not None}
@@ -74,7 +74,7 @@ def _linear(rope: Rope, settings: HFConfig) -> Rope:
 
 
 def _llama3(rope: Rope, settings: HFConfig) -> Rope:
-    """A pair is slowed by how few turns it makes in the original context."""
+    """Apply Llama 3's scaling: pairs with few rotations in the original context slow down."""
     context = settings["original_max_position_embeddings"]
     few, many = settings["low_freq_factor"], settings["high_freq_factor"]
     turns = (context * rope.base ** (-d / rope.dims) / math.tau for d in range(0, rope.dims, 2))
@@ -83,25 +83,25 @@ def _llama3(rope: Rope, settings: HFConfig) -> Rope:
 
 
 def _yarn(rope: Rope, settings: HFConfig) -> Rope:
-    """The same idea, with a ramp over the pairs' indices, and sharper attention."""
+    """Apply YaRN: interpolate along a ramp over the pair indices, and scale the attention up."""
     context = settings["original_max_position_embeddings"]
     factor = settings.get("factor") or rope.max_positions / context
 
-    def pair_with(turns: float) -> float:
+    def pair_index(turns: float) -> float:
         return rope.dims / 2 * math.log(context / (turns * math.tau), rope.base)
 
-    def gain(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first = pair_with(settings.get("beta_fast") or 32)
-    last = pair_with(settings.get("beta_slow") or 1)
+    first = pair_index(settings.get("beta_fast") or 32)
+    last = pair_index(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.dims - 1)
     scales = (_blend(_ramp(pair, first, last), factor) for pair in range(rope.dims // 2))
-    amplitude = gain(1)
+    amplitude = mscale(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        amplitude = gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
+        amplitude = mscale(settings["mscale"]) / mscale(settings["mscale_all_dim"])
     return replace(
         rope,
         max_positions=max(rope.max_positions, int(context * factor)),
@@ -111,12 +111,13 @@ def _yarn(rope: Rope, settings: HFConfig) -> Rope:
 
 
 def _ramp(x: float, start: float, end: float) -> float:
-    """0 up to `start`, 1 from `end` on, and a straight line between."""
+    """Return 0 up to `start`, 1 from `end` on, and a linear ramp between them."""
     return float(x > start) if start == end else min(max((x - start) / (end - start), 0), 1)
 
 
-def _blend(slowed_share: float, factor: float) -> float:
-    return 1 - slowed_share + slowed_share / factor
+def _blend(interpolated: float, factor: float) -> float:
+    """Return a frequency scale between 1 and `1 / factor`, as `interpolated` goes from 0 to 1."""
+    return 1 - interpolated + interpolated / factor
 
 
 _SCALINGS: dict[str, Callable[[Rope, HFConfig], Rope]] = {

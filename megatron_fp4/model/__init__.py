@@ -1,1 +1,1 @@
-"""The policy, its Megatron modules, and the specs that compose them."""
+"""The policy, its Megatron modules, and the layer specs that compose them."""

@@ -1,4 +1,4 @@
-"""Self-attention, the same module for packed training batches and for the paged KV cache."""
+"""Self-attention. One module serves both packed training batches and the paged KV cache."""
 
 from typing import Any
 
@@ -7,20 +7,24 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
+from megatron_fp4.config.recompute import Recompute
 from megatron_fp4.families import attention
+from megatron_fp4.model.forward_context import ForwardContext
 from megatron_fp4.model.operators import Operators
-from megatron_fp4.model.token_layout import TokenLayout
+from megatron_fp4.model.recompute import recomputed
 from megatron_fp4.model.weight_modules import Replicated, RowSharded, weight_of
 from megatron_fp4.parallel.tensor import gather_columns, gather_tokens, heads_to_tokens
-from megatron_fp4_kernels.attention import append_to_cache
+from megatron_fp4_kernels.attention import CacheWrite
 from megatron_fp4_kernels.rowwise.rope import rope_table
 
 
 class Attention(MegatronModule):
-    """Grouped-query attention with RoPE, whose heads TP divides.
+    """Grouped-query attention with RoPE, with its heads divided among the TP ranks.
 
-    The output projection is whole on each rank, for its own tokens. Megatron's row-parallel one
-    adds partial sums, whose bits would follow the TP size.
+    The output projection is replicated, and each rank applies it to its own tokens. Megatron's
+    row-parallel projection would add partial sums, whose bits depend on the TP size.
+
+    `local_index` is this layer's index among the attention layers of its pipeline stage.
     """
 
     def __init__(
@@ -46,35 +50,37 @@ class Attention(MegatronModule):
         self.linear_proj = Replicated(hidden, description.heads * description.head_dim)
         self.proj_bias = Replicated(hidden) if description.output_bias else None
 
-    def forward(self, x: Tensor, layout: TokenLayout) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """`x` is [tokens / TP, H] BF16, and so is the result."""
-        ops = self.operators
-        x = gather_tokens(x, self.tp_group)
-        columns = ops.qkv(x, self.linear_qkv.weight, weight_of(self.qkv_bias))
-        qkv, gate = self._norm_and_rotate(columns, layout.positions)
-        cache = None
-        if layout.cache is not None:
-            cache = layout.cache.layers[self.local_index]
-            append_to_cache(qkv, cache, layout.cache.pages, layout.cache.slots)
-        heads = ops.attention(qkv, layout.sequences, self.description.scale, cache)
-        if gate is not None:
-            heads = ops.output_gate(heads, gate, None, 0.0)
-        heads = heads_to_tokens(heads.flatten(1), self.tp_group)
+        ops, rowwise, bias = self.operators, Recompute.ROWWISE, weight_of(self.qkv_bias)
+        x = recomputed(rowwise, gather_tokens, x, self.tp_group)
+        columns = recomputed(Recompute.QKV, ops.qkv, x, self.linear_qkv.weight, bias)
+        cache = write = None
+        if context.cache is not None:
+            cache = context.cache.layers[self.local_index]
+            write = CacheWrite(cache, context.cache.pages, context.cache.slots)
+        qkv, gate = recomputed(rowwise, self._norm_and_rotate, columns, context.positions, write)
+        heads = ops.attention(qkv, context.sequences, self.description.scale, cache)
+        heads = recomputed(rowwise, self._gate_and_exchange, heads, gate)
         return ops.attention_output(heads, self.linear_proj.weight, weight_of(self.proj_bias))
 
-    def _norm_and_rotate(self, columns: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
-        """This rank's `columns` to its heads, [tokens, KV heads, q_heads_per_kv + 2, D].
+    def _norm_and_rotate(
+        self, columns: Tensor, positions: Tensor, write: CacheWrite | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Apply the QK norm and RoPE to this rank's `columns` of QKV, and fill the cache.
 
-        With them come the gates of their outputs, if there are any.
+        Returns this rank's heads, [tokens, KV heads, q_heads_per_kv + 2, D] BF16, with the key and
+        the value last. The second result is the query heads' output gates, or None if the model has
+        none.
         """
         description, eps = self.description, self.config.layernorm_epsilon
         q_gain, k_gain = weight_of(self.q_layernorm), weight_of(self.k_layernorm)
         if description.qk_norm == "all_heads":
-            # Every rank forms the whole sum of squares, since partial ones would follow TP.
-            whole = self.operators.qk_norm(self._all_heads(columns), q_gain, k_gain, eps)
-            qkv, q_gain, k_gain = self._own_heads(whole), None, None
+            # Every rank normalises all heads, since partial sums of squares would depend on TP.
+            normed = self.operators.qk_norm(self._gather_heads(columns), q_gain, k_gain, eps)
+            qkv, q_gain, k_gain = self._local_heads(normed), None, None
         elif self.tp_group.size() > description.kv_heads:
-            qkv = self._own_heads(self._all_heads(columns))
+            qkv = self._local_heads(self._gather_heads(columns))
         else:
             qkv = self._as_heads(columns)
         gate = None
@@ -91,21 +97,28 @@ class Attention(MegatronModule):
             rope.frequency_scales,
             rope.amplitude,
         )
-        return self.operators.rope(qkv, positions, table, q_gain, k_gain, eps), gate
+        return self.operators.rope(qkv, positions, table, q_gain, k_gain, eps, write), gate
+
+    def _gate_and_exchange(self, heads: Tensor, gate: Tensor | None) -> Tensor:
+        """Apply any output gate, and return all heads of this rank's tokens: [tokens / TP, W]."""
+        if gate is not None:
+            heads = self.operators.output_gate(heads, gate, None, 0.0)
+        return heads_to_tokens(heads.flatten(1), self.tp_group)
 
     def _as_heads(self, columns: Tensor) -> Tensor:
         slots = self.description.query_slots + 2
         return columns.view(len(columns), -1, slots, self.description.head_dim)
 
-    def _all_heads(self, columns: Tensor) -> Tensor:
+    def _gather_heads(self, columns: Tensor) -> Tensor:
         return self._as_heads(gather_columns(columns, self.tp_group))
 
-    def _own_heads(self, whole: Tensor) -> Tensor:
+    def _local_heads(self, all_heads: Tensor) -> Tensor:
+        """Select this rank's heads from `all_heads` [tokens, all KV heads, query slots + 2, D]."""
         ranks, rank = self.tp_group.size(), self.tp_group.rank()
-        sharing = ranks // self.description.kv_heads
-        if sharing <= 1:
-            return whole.chunk(ranks, 1)[rank]
-        # Several ranks share a KV head: each takes the key, the value and some of its queries.
-        head, share = divmod(rank, sharing)
-        queries, key_value = whole[:, head : head + 1].tensor_split((-2,), 2)
-        return torch.cat((queries.chunk(sharing, 2)[share], key_value), 2)
+        ranks_per_kv_head = ranks // self.description.kv_heads
+        if ranks_per_kv_head <= 1:
+            return all_heads.chunk(ranks, 1)[rank]
+        # Several ranks share a KV head. Each takes its key, its value and some of its queries.
+        head, query_shard = divmod(rank, ranks_per_kv_head)
+        queries, key_value = all_heads[:, head : head + 1].tensor_split((-2,), 2)
+        return torch.cat((queries.chunk(ranks_per_kv_head, 2)[query_shard], key_value), 2)

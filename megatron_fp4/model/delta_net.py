@@ -1,4 +1,4 @@
-"""The gated delta-net, the same module for packed training batches and for requests' states."""
+"""The gated delta-net. One module serves both packed training batches and cached states."""
 
 from typing import Any
 
@@ -6,17 +6,19 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
+from megatron_fp4.config.recompute import Recompute
 from megatron_fp4.families import delta_net
+from megatron_fp4.model.forward_context import ForwardContext
 from megatron_fp4.model.operators import Operators
-from megatron_fp4.model.token_layout import TokenLayout
+from megatron_fp4.model.recompute import recomputed
 from megatron_fp4.model.weight_modules import Replicated, RowSharded
 from megatron_fp4.parallel.tensor import gather_tokens, heads_to_tokens
 
 
 class DeltaNet(MegatronModule):
-    """A gated delta-net, whose heads TP divides as it does attention's.
+    """A gated delta-net, with its heads divided among the TP ranks as attention's are.
 
-    `local_index` counts the delta-nets before it in its pipeline stage.
+    `local_index` is this layer's index among the delta-nets of its pipeline stage.
     """
 
     def __init__(
@@ -43,21 +45,27 @@ class DeltaNet(MegatronModule):
         self.gated_norm = Replicated(description.head_dim)
         self.linear_proj = Replicated(hidden, description.value_width)
 
-    def forward(self, x: Tensor, layout: TokenLayout) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """`x` is [tokens / TP, H] BF16, and so is the result."""
         ops, description = self.operators, self.description
-        cache = None if layout.cache is None else layout.cache.states[self.local_index]
-        x = gather_tokens(x, self.tp_group)
-        inputs = ops.qkv(x, self.linear_qkv.weight, None)
+        cache = None if context.cache is None else context.cache.states[self.local_index]
+        rowwise, taps = Recompute.ROWWISE, self.convolution.weight
+        x = recomputed(rowwise, gather_tokens, x, self.tp_group)
+        inputs = recomputed(Recompute.QKV, ops.qkv, x, self.linear_qkv.weight, None)
         inputs = inputs.view(len(x), -1, 2 + description.values_per_key, description.head_dim)
-        qkv = ops.convolution(inputs, self.convolution.weight, layout.placement, cache)
+        qkv = recomputed(rowwise, ops.convolution, inputs, taps, context.placement, cache)
         gates = ops.delta_gates(
             x, self.linear_ba.weight, self.log_rate.weight, self.step_bias.weight
         )
-        heads = ops.delta_rule(qkv, gates, layout.placement, cache)
+        heads = ops.delta_rule(qkv, gates, context.placement, cache)
         if cache is not None:
-            cache.keep(layout.placement, inputs, qkv, gates)
-        z = ops.gate_projection(x, self.linear_z.weight).view(heads.shape)
-        heads = ops.output_gate(heads, z, self.gated_norm.weight, self.config.layernorm_epsilon)
-        heads = heads_to_tokens(heads.flatten(1), self.tp_group)
+            cache.keep(context.placement, inputs, qkv, gates)
+        z = recomputed(Recompute.QKV, ops.gate_projection, x, self.linear_z.weight)
+        heads = recomputed(rowwise, self._gate_and_exchange, heads, z.view(heads.shape))
         return ops.attention_output(heads, self.linear_proj.weight, None)
+
+    def _gate_and_exchange(self, heads: Tensor, z: Tensor) -> Tensor:
+        """Apply the gated norm, and return all heads of this rank's tokens: [tokens / TP, W]."""
+        eps = self.config.layernorm_epsilon
+        heads = self.operators.output_gate(heads, z, self.gated_norm.weight, eps)
+        return heads_to_tokens(heads.flatten(1), self.tp_group)

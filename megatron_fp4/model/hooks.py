@@ -1,4 +1,4 @@
-"""Put a wrapper round a part of the model for a while. Nothing of it stays behind."""
+"""Context managers that wrap a part of the model temporarily, for diagnostics and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_fp4.model.forward_context import ForwardContext
 from megatron_fp4.model.operators import Operators
 from megatron_fp4.model.policy import Policy
-from megatron_fp4.model.token_layout import TokenLayout
 
 
 @contextmanager
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls of `owner.name(*arguments)` become `wrapper(original, *arguments)`."""
+    """Inside the block, a call of `owner.name(*arguments)` is `wrapper(original, *arguments)`."""
     original = getattr(owner, name)
     is_method = getattr(original, "__self__", None) is owner
     setattr(owner, name, partial(wrapper, original))
@@ -30,7 +30,7 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
 def observed(
     operators: Operators, role: str, observer: Callable[..., None]
 ) -> AbstractContextManager[None]:
-    """Call `observer(output, *arguments)` after each call of an operator."""
+    """Call `observer(output, *arguments)` after each call of the operator `role`."""
 
     def observe(operator: Callable[..., Any], *arguments: Any) -> Any:
         output = operator(*arguments)
@@ -41,10 +41,12 @@ def observed(
 
 
 def before_forward(
-    policy: Policy, observer: Callable[[Tensor, TokenLayout], None]
+    policy: Policy, observer: Callable[[Tensor, ForwardContext], None]
 ) -> AbstractContextManager[None]:
-    def announce(forward: Callable[..., Tensor], tokens: Tensor, layout: TokenLayout) -> Tensor:
-        observer(tokens, layout)
-        return forward(tokens, layout)
+    """Call `observer(tokens, context)` before each of the policy's forwards."""
+
+    def announce(forward: Callable[..., Tensor], tokens: Tensor, context: ForwardContext) -> Tensor:
+        observer(tokens, context)
+        return forward(tokens, context)
 
     return wrapped(policy, "hidden_states", announce)

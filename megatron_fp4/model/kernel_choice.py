@@ -1,4 +1,4 @@
-"""Pick the kernel path that will run, after checking it on this card."""
+"""Choose the kernel path, after running its start-up check on this GPU."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import triton
 
 from megatron_fp4.errors import UserError
 from megatron_fp4.families.architecture import Architecture
+from megatron_fp4.families.delta_net import DeltaNet
 from megatron_fp4.parallel import world
 from megatron_fp4.terminal import say, warn
 from megatron_fp4_kernels.runtime.kernel_path import (
@@ -28,7 +29,7 @@ from megatron_fp4_kernels.selfcheck import (
 
 @functools.cache
 def choose_kernels(architecture: Architecture) -> KernelPath:
-    """Every rank must call this. Each sees the faults of all, so they make the same choice."""
+    """Select the kernel path that passes its check on all ranks. Every rank must call this."""
     cards = world.gather(card_name())
     if len(set(cards)) > 1:
         warn(f"The ranks run on {sorted(set(cards))}. Bits are equal only on one kind of device.")
@@ -37,25 +38,26 @@ def choose_kernels(architecture: Architecture) -> KernelPath:
         by_rank = enumerate(world.gather(findings_on(path, architecture)))
         return [f"rank {rank}: {line}" for rank, found in by_rank for line in _faults(found)]
 
-    path = _first_sound_path(faults)
+    path = _first_passing_path(faults)
     say(f"Kernels: {path.value}, on {len(cards)} × {cards[0]}")
     return path
 
 
 @functools.cache
 def choose_expert_kernels(hidden: int, width: int) -> KernelPath:
-    """`choose_kernels` for this rank alone, in a model of which only the experts are ours."""
-    path = _first_sound_path(lambda _: _faults(check_experts(hidden, width, world.device())))
+    """Select the kernel path for the drop-in experts, checking only their kernels on this rank."""
+    path = _first_passing_path(lambda _: _faults(check_experts(hidden, width, world.device())))
     say(f"NVFP4 experts: {path.value}, on {card_name()}")
     return path
 
 
 @functools.cache
 def findings_on(path: KernelPath, model: Architecture) -> list[Finding]:
-    """This rank's start-up check of `path`, at the shapes of `model`."""
+    """Run the start-up check of `path` on this rank, at the shapes of `model`."""
     nets = (
         DeltaNetShape(net.key_heads, net.values_per_key, net.head_dim, net.taps)
-        for net in model.delta_nets(range(model.layers))
+        for net in model.mixers
+        if isinstance(net, DeltaNet)
     )
     shape = OperatorShape(
         model.hidden_size,
@@ -74,7 +76,7 @@ def card_name() -> str:
 
 
 def check_compiler() -> None:
-    """Refuse a Triton whose code for this card has races, which a check could pass by luck."""
+    """Refuse a Triton version that generates races for this GPU. The check could miss them."""
     device = world.device()
     if device.type == "cuda" and races_on(torch.cuda.get_device_capability(device)):
         needed = ".".join(map(str, FIRST_SAFE_ON_TCGEN05))
@@ -85,7 +87,8 @@ def check_compiler() -> None:
         )
 
 
-def _first_sound_path(faults_of: Callable[[KernelPath], list[str]]) -> KernelPath:
+def _first_passing_path(faults_of: Callable[[KernelPath], list[str]]) -> KernelPath:
+    """Try the native FP4 path, then BF16 tensor cores with a warning, and then raise."""
     check_compiler()
     path = kernel_path(world.device())
     if path is KernelPath.FP4_CORES and (faults := "\n".join(faults_of(path))):

@@ -1,7 +1,8 @@
-"""The forward operators of one layer, by role and in the order that they run.
+"""The table of a layer's forward operators, by role and in the order in which they run.
 
-The modules call nothing else that computes, so a recipe is a choice of operators, and a
-diagnostic is a wrapper round one that costs nothing while it is not installed.
+The modules compute only through this table. So a recipe is a choice of operators, and a diagnostic
+is a wrapper around an operator, which costs nothing while it is not installed. The one
+exception is speed: the sampler fuses the FUSED_ROLES, unless a diagnostic has wrapped one of them.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,13 @@ from torch import Tensor
 
 from megatron_fp4.config.recipes import Recipe
 from megatron_fp4.model import unaligned
-from megatron_fp4_kernels.attention import PagedCache, Sequences, packed_attention, paged_attention
+from megatron_fp4_kernels.attention import (
+    CacheWrite,
+    PagedCache,
+    Sequences,
+    packed_attention,
+    paged_attention,
+)
 from megatron_fp4_kernels.delta_net import (
     Placement,
     StateCache,
@@ -21,7 +28,6 @@ from megatron_fp4_kernels.delta_net import (
     delta_rule,
     short_convolution,
 )
-from megatron_fp4_kernels.formats.fp8_kv import round_keys_and_values
 from megatron_fp4_kernels.formats.quantize import quantize
 from megatron_fp4_kernels.gemm.grouped import Rows, Weights, grouped_gemm
 from megatron_fp4_kernels.gemm.linear import linear
@@ -42,20 +48,29 @@ Linear = Callable[[Tensor, Tensor], Tensor]
 Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Residual = Callable[[Tensor, Tensor, float], Tensor]
 ExpertGemm = Callable[[Rows, Weights, Grouping], Tensor]
+Rope = Callable[
+    [Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float, CacheWrite | None], Tensor
+]
+
+FUSED_ROLES = (
+    "attention_norm", "attention_residual", "moe_norm", "top_k", "expert_input", "combine",
+    "moe_residual",
+)  # fmt: skip
 
 
 @dataclass(slots=True)
 class Operators:
-    """One layer's operators. Reports and metrics store these names of their roles.
+    """One layer's operators. The field names are their roles, which reports and metrics store.
 
-    A layer calls only those that its description asks for. The `bf16_` ones are those of a
-    shared expert, or of an MoE model's dense layer. A delta-net has attention's roles round it.
+    A layer calls only the operators that its architecture needs. The `bf16_` roles belong to a
+    shared expert, or to an MoE model's dense layer. A delta-net layer reuses `attention_norm`,
+    `qkv`, `attention_output` and `attention_residual`.
     """
 
     attention_norm: Norm
     qkv: Projection
     qk_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    rope: Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float], Tensor]
+    rope: Rope
     attention: Callable[[Tensor, Sequences, float, PagedCache | None], Tensor]
     convolution: Callable[[Tensor, Tensor, Placement, StateCache | None], Tensor]
     delta_gates: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -84,45 +99,47 @@ class Operators:
 def operators_for(
     recipe: Recipe, kv_cache: str = "bf16", *, routed: bool = True, zero_centered: bool = False
 ) -> Operators:
-    """The operators of a layer. If it is not `routed`, each token has one row, in its own place."""
+    """Return a layer's operators under `recipe`.
+
+    kv_cache: the cache's format. For FP8, the learner too rounds keys and values after RoPE.
+    routed: false for a dense model, whose combine is the identity.
+    zero_centered: whether a norm's gain is 1 plus its weight.
+    """
     norm: Norm = partial(
         rms_norm if recipe.aligned else unaligned.rms_norm, zero_centered=zero_centered
     )
-    rotate = partial(rope, zero_centered=zero_centered)
-    dense = linear if recipe.aligned else unaligned.linear
+    matmul = linear if recipe.aligned else unaligned.linear
 
     def projection(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return dense(x, weight) if bias is None else add_bias(dense(x, weight), bias)
+        return matmul(x, weight) if bias is None else add_bias(matmul(x, weight), bias)
 
     def gates(x: Tensor, weight: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
-        return delta_gates(dense(x, weight, torch.float32).unflatten(1, (-1, 2)), log_rate, bias)
+        return delta_gates(matmul(x, weight, torch.float32).unflatten(1, (-1, 2)), log_rate, bias)
 
     operators = Operators(
         attention_norm=norm,
         qkv=projection,
         qk_norm=partial(_norm_over_all_heads, norm),
-        rope=rotate
-        if kv_cache == "bf16"
-        else lambda *inputs: round_keys_and_values(rotate(*inputs)),
+        rope=partial(rope, zero_centered=zero_centered, fp8=kv_cache == "fp8"),
         attention=_attention if recipe.aligned else unaligned.attention,
         convolution=short_convolution,
         delta_gates=gates,
         delta_rule=delta_rule,
-        gate_projection=dense,
+        gate_projection=matmul,
         output_gate=gate_heads,
         attention_output=projection,
         attention_residual=add_residual,
         moe_norm=norm,
-        router=lambda x, weight: dense(x, weight, torch.float32),
+        router=lambda x, weight: matmul(x, weight, torch.float32),
         top_k=route,
         expert_input=lambda x: x,
         gate_up=lambda x, weights, grouping: grouped_gemm(x, weights, grouping, gather=True),
         activation=lambda gate_up, grouping: swiglu(gate_up),
         down=partial(grouped_gemm, scatter=True),
         combine=combine if routed else lambda rows, positions, weights: rows,
-        bf16_gate_up=dense,
+        bf16_gate_up=matmul,
         bf16_activation=dense_swiglu if recipe.aligned else unaligned.swiglu,
-        bf16_down=dense,
+        bf16_down=matmul,
         add_shared=_add_shared,
         moe_residual=add_residual,
     )
@@ -138,7 +155,10 @@ def operators_for(
 def _norm_over_all_heads(
     norm: Norm, qkv: Tensor, q_gain: Tensor, k_gain: Tensor, eps: float
 ) -> Tensor:
-    """`qkv` is [tokens, all KV heads, q_heads_per_kv + 2, D] BF16, and so is the result."""
+    """Normalise a token's queries as one vector, and its keys as another.
+
+    `qkv` is [tokens, all KV heads, q_heads_per_kv + 2, D] BF16, and so is the result.
+    """
     queries, keys, values = qkv.split((qkv.shape[2] - 2, 1, 1), 2)
     queries = norm(queries.flatten(1), q_gain, eps)[0].view(queries.shape)
     keys = norm(keys.flatten(1), k_gain, eps)[0].view(keys.shape)

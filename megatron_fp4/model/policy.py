@@ -1,4 +1,4 @@
-"""The one model object that both samples and learns."""
+"""The policy: the one model object that both the sampler and the learner run."""
 
 import re
 from collections.abc import Iterator
@@ -12,32 +12,34 @@ from torch import Tensor, nn
 
 from megatron_fp4.config.schema import Config
 from megatron_fp4.families.architecture import Architecture
-from megatron_fp4.model.dense import DenseNetwork
-from megatron_fp4.model.experts import ExpertProjection
-from megatron_fp4.model.head import head_logprobs, padded_vocabulary
-from megatron_fp4.model.operators import operators_for
+from megatron_fp4.model.forward_context import ForwardContext, MoEContext
+from megatron_fp4.model.head import HeadOutput, Teacher, head_logprobs, padded_vocabulary
+from megatron_fp4.model.operators import FUSED_ROLES, operators_for
 from megatron_fp4.model.routed_experts import RoutedExperts
 from megatron_fp4.model.specs import layer_spec, transformer_config
-from megatron_fp4.model.token_layout import TokenLayout
-from megatron_fp4.model.weight_modules import RMSNorm
-from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4.model.weight_modules import RMSNorm, WeightModule
+from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.parallel.tensor import gather_columns, gather_tokens, own_tokens
+from megatron_fp4.parallel.traffic import Traffic
 from megatron_fp4.parallel.transport import Transport
 from megatron_fp4_kernels.gemm.linear import linear_forward
 
 
 class Policy(GPTModel):
-    """This rank's share of the model, with weights that are not filled yet.
+    """This rank's shard of the model. `load_policy` builds one and loads its weights.
 
-    `operators` holds the operators of each local layer, by its index in the whole model.
-    `rollout_ep` is the EP size at which it samples.
+    operators: the operators of each local layer, by the layer's index in the whole model.
+    dispatcher: exchanges tokens within the learner's EP group.
+    traffic: the bytes that the learner's and the sampler's exchanges have sent from this rank.
+    rollout_ep: the sampler's EP size, unless `rollout.ep` sets another.
     """
 
-    def __init__(self, architecture: Architecture, config: Config) -> None:
+    def __init__(
+        self, architecture: Architecture, config: Config, vocab_size: int | None = None
+    ) -> None:
+        """A teacher is given its student's `vocab_size`, so that TP divides both heads alike."""
         stage = parallel_state.get_pipeline_model_parallel_rank()
         layers = architecture.stage_layers(stage, config.parallel.pp)
-        transport = Transport(parallel_state.get_expert_model_parallel_group())
-        network = DenseNetwork(transport) if architecture.is_dense else ExpertNetwork(transport)
         operators = {
             index: operators_for(
                 architecture.recipe(index, config.precision),
@@ -48,69 +50,85 @@ class Policy(GPTModel):
             for index in layers
         }
         specs = [
-            layer_spec(architecture, config.precision, index, layers.start, ops, network)
+            layer_spec(architecture, config.precision, index, layers, ops)
             for index, ops in operators.items()
         ]
         final_norm = partial(RMSNorm, zero_centered=architecture.zero_centered_norms)
         super().__init__(
             transformer_config(architecture, config),
             TransformerBlockSubmodules(specs, final_norm),
-            vocab_size=padded_vocabulary(architecture.vocab_size, config.parallel.tp),
+            vocab_size=padded_vocabulary(vocab_size or architecture.vocab_size, config.parallel.tp),
             max_sequence_length=architecture.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
             share_embeddings_and_output_weights=architecture.tie_embeddings,
             position_embedding_type="none",
         )
-        # The embedding then adds just its tokens' rows to `main_grad`. Megatron's head, which
-        # never runs, would have asked for apex if this had been set before.
+        # With this flag the embedding's backward adds only its tokens' rows to `main_grad`. It is
+        # set after construction, because Megatron's head, which never runs, would require apex.
         self.config.gradient_accumulation_fusion = True
         self.architecture = architecture
         self.precision = config.precision
         self.operators = operators
-        self.network = network
+        self._unwrapped = self._fusable_operators()
+        self.traffic = Traffic()
+        self.dispatcher = TokenDispatcher(Transport(self.pg_collection.ep), self.traffic)
         self.first_layer = layers.start
         self.rollout_ep = config.parallel.ep
 
-    def hidden_states(self, tokens: Tensor, layout: TokenLayout) -> Tensor:
-        """Run this stage on `tokens` [tokens] int64; the result is [tokens / TP, 1, H] BF16."""
+    def hidden_states(self, tokens: Tensor, context: ForwardContext) -> Tensor:
+        """Run this pipeline stage on `tokens` [tokens] int64. Returns [tokens / TP, 1, H] BF16."""
         embedded = None
         if self.pre_process:
             embedded = self.embedding(tokens[None], None)
             if self.architecture.embedding_multiplier != 1:
                 embedded = embedded * self.architecture.embedding_multiplier
-            # Recompute and the pipeline drop the gradients of layers whose input needs none.
-            needs_gradient = self.config.recompute_granularity or not self.post_process
-            if needs_gradient and torch.is_grad_enabled() and not embedded.requires_grad:
+            # The pipeline schedule skips the backward of layers whose input needs no gradient, as
+            # is the case after a frozen embedding.
+            if not self.post_process and torch.is_grad_enabled() and not embedded.requires_grad:
                 embedded = embedded.detach().requires_grad_()
-        padding = layout.padding
+        padding = context.padding
         return self(
             tokens[None],
             position_ids=None,
             attention_mask=None,
             decoder_input=embedded,
-            packed_seq_params=layout,
+            packed_seq_params=context,
             padding_mask=None if padding is None else own_tokens(padding, self.pg_collection.tp),
             runtime_gather_output=True,
             output_processor=lambda hidden_states, **_: hidden_states,
         )
 
+    def can_fuse(self) -> bool:
+        """Return whether the fused forward would compute what the layers' operators do."""
+        return self.precision.aligned and self._fusable_operators() == self._unwrapped
+
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        """The raw logits of tokens `rows`, [rows, padded vocabulary] FP32, for sampling."""
-        own = linear_forward(self._select(hidden, rows), self.head_weight, torch.float32)
-        return gather_columns(own, self.pg_collection.tp)
+        """Return the unscaled logits at token indices `rows`: [rows, padded vocabulary] FP32."""
+        local = linear_forward(self.gather_rows(hidden, rows), self.head_weight, torch.float32)
+        return gather_columns(local, self.pg_collection.tp)
 
     def logprobs(
-        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        """The log-probs of `targets` after tokens `rows`, and the entropies there: [rows] FP32."""
+        self,
+        hidden: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+        temperature: float,
+        teacher: Teacher | None = None,
+    ) -> HeadOutput:
+        """Return the log-probs of `targets`, the entropies, and the divergences from a `teacher`.
+
+        `hidden` is the last stage's `hidden_states`. `rows` and `targets` are [rows] int64: the
+        output at token index `rows[i]` predicts `targets[i]`.
+        """
         return head_logprobs(
-            self._select(hidden, rows),
+            self.gather_rows(hidden, rows),
             self.head_weight,
             targets,
             self.architecture.logit_scale(temperature),
             self.architecture.vocab_size,
             self.pg_collection.tp,
+            teacher,
         )
 
     @property
@@ -119,10 +137,13 @@ class Policy(GPTModel):
             return self.shared_embedding_or_output_weight()
         return self.output_layer.weight
 
-    def named_weights(self) -> Iterator[tuple[str, nn.Module]]:
-        """Each module that holds a `weight`, by that weight's name in the parameter table."""
+    def named_weights(self) -> Iterator[tuple[str, WeightModule]]:
+        """Yield each local weight's module, with its name in `architecture.parameters`."""
         for name, module in self.named_modules():
             if isinstance(getattr(module, "weight", None), nn.Parameter):
+                if not isinstance(module, WeightModule):
+                    # Megatron owns the embedding and the head, and TP divides their vocabulary.
+                    module = WeightModule(module.weight, self.pg_collection.tp.rank())
                 if self.architecture.tie_embeddings and name == "output_layer":
                     name = "embedding.word_embeddings"
                 name = re.sub(r"\d+", lambda index: str(int(index[0]) + self.first_layer), name)
@@ -130,15 +151,24 @@ class Policy(GPTModel):
 
     @property
     def moe_blocks(self) -> dict[int, RoutedExperts]:
-        """The local MLPs that follow the recipe, by their layer's index in the whole model."""
+        """The local MoE blocks, or a dense model's MLPs, by layer index in the whole model."""
         blocks = enumerate((layer.mlp for layer in self.decoder.layers), self.first_layer)
         return {index: block for index, block in blocks if isinstance(block, RoutedExperts)}
 
+    def moe_context(self) -> MoEContext:
+        """Return the context in which a forward uses the policy's own experts and EP group."""
+        weights = {index: block.operands for index, block in self.moe_blocks.items()}
+        return MoEContext(weights, self.dispatcher)
+
     def requantize(self) -> None:
-        """Make the packed experts follow their parameters. Frozen ones cannot have moved."""
-        for module in self.modules():
-            if isinstance(module, ExpertProjection) and module.weight.requires_grad:
+        """Update the packed copies of the trained weights. Call this after each optimizer step."""
+        for _, module in self.named_weights():
+            if module.weight.requires_grad:
                 module.requantize()
 
-    def _select(self, hidden: Tensor, rows: Tensor) -> Tensor:
+    def gather_rows(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """Return the last stage's `hidden_states` at token indices `rows`: [rows, H] BF16."""
         return gather_tokens(hidden.squeeze(1), self.pg_collection.tp).index_select(0, rows)
+
+    def _fusable_operators(self) -> list[object]:
+        return [getattr(ops, role) for ops in self.operators.values() for role in FUSED_ROLES]

@@ -1,7 +1,7 @@
-"""The experts' part of a block: dispatch, two GEMMs and combine, forward and backward."""
+"""The experts of a layer: dispatch, two grouped GEMMs and combine, forward and backward."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -9,36 +9,27 @@ from torch import Tensor
 from torch.autograd import Function
 
 from megatron_fp4.config.recipes import Recipe
-from megatron_fp4.model.experts import ExpertProjection
+from megatron_fp4.config.recompute import Recompute
+from megatron_fp4.model.forward_context import ExpertWeights
 from megatron_fp4.model.operators import Operators
+from megatron_fp4.model.recompute import is_recomputed
+from megatron_fp4.model.weight_modules import ExpertProjection
 from megatron_fp4.parallel.exchange import Exchange
-from megatron_fp4.parallel.experts import ExpertNetwork
 from megatron_fp4_kernels.formats.fp8 import to_fp8
 from megatron_fp4_kernels.formats.nvfp4 import Quantized
 from megatron_fp4_kernels.formats.quantize import dequantize
-from megatron_fp4_kernels.gemm.grouped import Rows, Weights, input_gradient, weight_gradient
+from megatron_fp4_kernels.gemm.grouped import Rows, input_gradient, weight_gradient
 from megatron_fp4_kernels.moe.combine import combine
+from megatron_fp4_kernels.moe.grouping import Grouping
 from megatron_fp4_kernels.moe.swiglu import swiglu_backward
 from megatron_fp4_kernels.runtime.gradients import accumulate, has_main_grad
 
 
-class ExpertShard(NamedTuple):
-    """The weights of the experts that one rank serves, and the network to those of the others."""
-
-    gate_up: Weights
-    down: Weights
-    network: ExpertNetwork
-
-    @property
-    def experts(self) -> int:
-        return self.gate_up.shape[0]
-
-
 class RoutedExperts(MegatronModule):
-    """This rank's SwiGLU experts. A subclass says which tokens go to which.
+    """This rank's SwiGLU experts. A subclass decides which tokens go to which expert.
 
-    `shape` is (local experts, hidden size, width). While `borrowed` is set, those experts serve
-    instead.
+    shape: (local experts, hidden size H, expert width I).
+    backward: the value of `precision.backward`.
     """
 
     def __init__(
@@ -49,94 +40,130 @@ class RoutedExperts(MegatronModule):
         recipe: Recipe,
         backward: str,
         operators: Operators,
-        network: ExpertNetwork,
+        **_: Any,
     ) -> None:
         super().__init__(config)
         self.operators = operators
-        self.network = network
         self.tp_group = pg_collection.tp
         self.backward = backward
-        self.borrowed: ExpertShard | None = None
+        self.fp4_activations = recipe.fp4_activations
         experts, hidden, width = shape
-        self.gate_up = ExpertProjection((experts, 2 * width, hidden), recipe, pg_collection)
-        self.down = ExpertProjection((experts, hidden, width), recipe, pg_collection)
+        # A dense reference model beside an MoE policy has an EP size of 1, in a larger EP group.
+        ep_rank = pg_collection.ep.rank() % config.expert_model_parallel_size
+        self.gate_up = ExpertProjection((experts, 2 * width, hidden), recipe, ep_rank)
+        self.down = ExpertProjection((experts, hidden, width), recipe, ep_rank)
 
     @property
-    def shard(self) -> ExpertShard:
-        return self.borrowed or ExpertShard(self.gate_up.operand, self.down.operand, self.network)
+    def operands(self) -> ExpertWeights:
+        """This module's own experts, in the format that the forward multiplies by."""
+        return ExpertWeights(self.gate_up.operand, self.down.operand)
 
-    def mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        """For each row of `x` [tokens, H] BF16, the sum of its experts' outputs by `weights`.
+    def run_experts(
+        self, x: Tensor, probs: Tensor, ids: Tensor, operands: ExpertWeights, exchange: Exchange
+    ) -> Tensor:
+        """Return each token's weighted sum of its experts' outputs, [tokens, H] BF16.
 
-        `weights` is FP32 and `ids` int32, both [tokens, top_k]. An id of -1 is no expert.
+        x: [tokens, H] BF16.
+        probs: [tokens, top_k] FP32, the routing weights.
+        ids: [tokens, top_k] int32, the chosen experts, or -1 for none.
+        operands: the experts that this rank computes. A backward needs them to be its own.
         """
-        return _Experts.apply(x, weights, self.gate_up.weight, self.down.weight, ids, self)
+        parameters = self.gate_up.weight, self.down.weight
+        return _Experts.apply(x, probs, *parameters, ids, self, operands, exchange)
+
+    def apply_experts(
+        self, x: Rows, operands: ExpertWeights, grouping: Grouping
+    ) -> tuple[Tensor, Rows, Tensor]:
+        """Return the results of gate_up, SwiGLU and down for the received tokens `x`."""
+        gate_up = self.operators.gate_up(x, operands.gate_up, grouping)
+        hidden = self.operators.activation(gate_up, grouping)
+        return gate_up, hidden, self.operators.down(hidden, operands.down, grouping)
 
 
 class _Experts(Function):
-    """The experts' weighted sum, with a straight-through backward."""
+    """The experts' weighted sum, with a backward that is straight-through for the quantisers.
+
+    The two parameters are inputs only so that autograd can give them their gradients.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weights: Tensor,
-        _gate_up: Tensor,
-        _down: Tensor,
+        probs: Tensor,
+        _gate_up_parameter: Tensor,
+        _down_parameter: Tensor,
         ids: Tensor,
-        moe: RoutedExperts,
+        module: RoutedExperts,
+        operands: ExpertWeights,
+        exchange: Exchange,
     ) -> Tensor:
-        ops, shard = moe.operators, moe.shard
-        exchange, arrived = shard.network.dispatch(ops.expert_input(x), ids, shard.experts)
-        gate_up = ops.gate_up(arrived, shard.gate_up, exchange.grouping)
-        hidden = ops.activation(gate_up, exchange.grouping)
-        rows = ops.down(hidden, shard.down, exchange.grouping)
+        ops = module.operators
+        received = exchange.dispatch(ops.expert_input(x), ids, operands.experts)
+        gate_up, hidden, outputs = module.apply_experts(received, operands, exchange.grouping)
 
-        ctx.moe, ctx.exchange = moe, exchange
-        packed = [
-            part
-            for operand in (arrived, hidden)
-            if isinstance(operand, Quantized) and moe.backward != "original"
-            for part in (operand.codes, operand.scales, operand.global_scale)
-        ]
-        ctx.save_for_backward(weights, gate_up, *(packed or [x]))
-        return ops.combine(*exchange.collect(rows), weights)
+        ctx.module, ctx.exchange = module, exchange
+        # Save both GEMMs' inputs in NVFP4 if the backward uses them so. Otherwise save only `x`.
+        is_packed = isinstance(received, Quantized) and module.backward != "original"
+        inputs = _parts(received) if is_packed else [x]
+        if is_packed and not is_recomputed(Recompute.ROWWISE):
+            inputs += _parts(hidden)
+        ctx.save_for_backward(probs, None if is_recomputed(Recompute.GATE_UP) else gate_up, *inputs)
+        # A deferred gradient holds as much as gate_up and its input. If the layer has kept less
+        # than that, memory would grow with each layer of the backward.
+        ctx.may_queue = not is_recomputed(Recompute.GATE_UP if is_packed else Recompute.QKV)
+        return ops.combine(*exchange.combine(outputs), probs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        moe, exchange, grouping = ctx.moe, ctx.exchange, ctx.exchange.grouping
-        weights, gate_up, *saved = ctx.saved_tensors
+        module, exchange, grouping = ctx.module, ctx.exchange, ctx.exchange.grouping
+        ops, (probs, gate_up, *saved) = module.operators, ctx.saved_tensors
         x: Rows
-        if len(saved) == 1:
-            grad, weights, x = exchange.spread(grad.contiguous(), weights, saved[0])()
+        if len(saved) == 1:  # The BF16 input is dispatched again, and SwiGLU is recomputed.
+            grad, probs, x = exchange.start_combine_backward(grad.contiguous(), probs, saved[0])()
+            if gate_up is None:
+                gate_up = ops.gate_up(ops.expert_input(x), module.gate_up.operand, grouping)
             hidden = None
         else:
-            grad, weights = exchange.spread(grad.contiguous(), weights)()
-            x, hidden = Quantized(*saved[:3]), Quantized(*saved[3:])
-        first, second = (
-            projection.weight if moe.backward == "original" else projection.operand
-            for projection in (moe.gate_up, moe.down)
+            wait_for_grad = exchange.start_combine_backward(grad.contiguous(), probs)
+            x = Quantized(*saved[:3])
+            if gate_up is None:
+                gate_up = ops.gate_up(x, module.gate_up.operand, grouping)
+            hidden = Quantized(*(saved[3:] or _parts(ops.activation(gate_up, grouping))))
+            grad, probs = wait_for_grad()
+        w_gate_up, w_down = (
+            projection.weight if module.backward == "original" else projection.operand
+            for projection in (module.gate_up, module.down)
         )
-        fp8 = moe.backward == "fp8" and moe.down.packed is not None
+        fp8 = module.backward == "fp8" and module.down.packed is not None
 
-        hidden_grad = input_gradient(to_fp8(grad) if fp8 else grad, second, grouping, gather=True)
-        inner = swiglu_backward(hidden_grad, gate_up, hidden, weights, grouping, fp8=fp8)
+        hidden_grad = input_gradient(to_fp8(grad) if fp8 else grad, w_down, grouping, gather=True)
+        inner = swiglu_backward(hidden_grad, gate_up, hidden, probs, grouping, fp8=fp8)
         x_grad = combine(
-            input_gradient(inner.gate_up_fp8 or inner.gate_up, first, grouping), grouping.positions
+            input_gradient(inner.gate_up_fp8 or inner.gate_up, w_gate_up, grouping),
+            grouping.positions,
         )
-        returning = exchange.add_back(x_grad, inner.weights)
-        first_grad = _gate_up_gradient(moe.gate_up.weight, inner.gate_up, x, exchange)
-        second_grad = accumulate(
-            moe.down.weight,
+        # The gradients of `x` and `probs` travel while the weight gradients are computed.
+        wait_for_input_grads = exchange.start_dispatch_backward(x_grad, inner.weights)
+        gate_up_grad = _gate_up_gradient(module.gate_up.weight, inner.gate_up, x, exchange)
+        if not ctx.may_queue:
+            exchange.run_oldest_deferred()
+        down_grad = accumulate(
+            module.down.weight,
             lambda main_grad: weight_gradient(
                 main_grad, grad, inner.weighted_hidden, grouping, gather_x=False
             ),
         )
-        return *returning(), first_grad, second_grad, None, None
+        return *wait_for_input_grads(), gate_up_grad, down_grad, None, None, None, None
+
+
+def _parts(rows: Rows) -> list[Tensor]:
+    assert isinstance(rows, Quantized)
+    return [rows.codes, rows.scales, rows.global_scale]
 
 
 def _gate_up_gradient(weight: Tensor, grad: Tensor, x: Rows, exchange: Exchange) -> Tensor | None:
-    """Autograd's share of it. What goes straight to `main_grad` may be computed later."""
+    """Return gate_up's weight gradient, or None if it goes to `main_grad`, maybe deferred."""
     grouping = exchange.grouping
 
     def add_to(acc: Tensor) -> None:
@@ -144,6 +171,6 @@ def _gate_up_gradient(weight: Tensor, grad: Tensor, x: Rows, exchange: Exchange)
         weight_gradient(acc, grad, values, grouping, gather_x=True)
 
     if weight.requires_grad and has_main_grad(weight):
-        exchange.when_idle(partial(accumulate, weight, add_to))
+        exchange.defer(partial(accumulate, weight, add_to))
         return None
     return accumulate(weight, add_to)

@@ -19,16 +19,10 @@ from megatron_fp4.model.layer import DecoderLayer
 from megatron_fp4.model.moe import MoE
 from megatron_fp4.model.operators import Operators
 from megatron_fp4.model.weight_modules import Replicated
-from megatron_fp4.parallel.experts import ExpertNetwork
 
 
 def transformer_config(architecture: Architecture, config: Config) -> TransformerConfig:
-    """What Megatron's model, schedules, optimizer and engine need to know."""
-    recompute = {
-        "recompute_granularity": "full",
-        "recompute_method": "uniform",
-        "recompute_num_layers": 1,
-    }
+    """Build the config that Megatron's model, schedules, optimizer and inference engine read."""
     return TransformerConfig(
         num_layers=architecture.layers,
         hidden_size=architecture.hidden_size,
@@ -60,17 +54,16 @@ def transformer_config(architecture: Architecture, config: Config) -> Transforme
         pipeline_model_parallel_size=config.parallel.pp,
         pipeline_model_parallel_layout=_pipeline_layout(architecture, config.parallel.pp),
         variable_seq_lengths=True,
-        # The loss carries its own normalisation, so Megatron must only add gradients up.
+        # The loss is already normalised, so Megatron must sum gradients and not average them.
         calculate_per_token_loss=True,
-        # The defaults make the inference context allocate buffers for kernels that are not ours.
+        # With the defaults, the inference context allocates buffers for kernels that we never run.
         inference_moe_token_dispatcher_type="nccl",
         inference_grouped_gemm_backend="torch",
-        **(recompute if config.learner.recompute else {}),
     )
 
 
 def _pipeline_layout(architecture: Architecture, stages: int) -> list[list[str]]:
-    """What each stage holds. Without this, Megatron asks for stages of equal length."""
+    """List each pipeline stage's layers. Without a list, Megatron requires equal stages."""
     layout = [["decoder"] * len(architecture.stage_layers(s, stages)) for s in range(stages)]
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
@@ -81,32 +74,40 @@ def layer_spec(
     architecture: Architecture,
     precision: PrecisionConfig,
     index: int,
-    first_layer: int,
+    stage: range,
     operators: Operators,
-    network: ExpertNetwork,
 ) -> ModuleSpec:
-    """The spec of layer `index`, in a pipeline stage that starts with `first_layer`."""
+    """Build the spec of layer `index`, in a pipeline stage with the layers `stage`."""
     layer = architecture.stack[index]
     # Each kind of mixer has its own list of caches.
-    local_index = sum(other.mixer == layer.mixer for other in architecture.stack[first_layer:index])
+    local_index = sum(
+        other.mixer == layer.mixer for other in architecture.stack[stage.start : index]
+    )
     module = DeltaNet if isinstance(layer.mixer, delta_net.DeltaNet) else Attention
     mixer = {"description": layer.mixer, "operators": operators, "local_index": local_index}
     experts = {
         "recipe": architecture.recipe(index, precision),
         "backward": precision.backward,
-        "network": network,
+        "layer": index,
     }
     submodules = TransformerLayerSubmodules(
-        input_layernorm=_gain,
+        input_layernorm=_norm_gain,
         self_attention=ModuleSpec(module, params=mixer),
-        pre_mlp_layernorm=_gain,
+        pre_mlp_layernorm=_norm_gain,
         mlp=partial(_mlp_builder(layer.mlp, experts), operators=operators),
     )
-    own = {"operators": operators, "residual_multiplier": architecture.residual_multiplier}
-    return ModuleSpec(DecoderLayer, params=own, submodules=submodules)
+    params = {
+        "operators": operators,
+        "residual_multiplier": architecture.residual_multiplier,
+        "zero_centered_norms": architecture.zero_centered_norms,
+        "index": index,
+        "ends_stage": index == stage[-1],
+    }
+    return ModuleSpec(DecoderLayer, params=params, submodules=submodules)
 
 
-def _gain(hidden_size: int, **_: Any) -> Replicated:
+def _norm_gain(hidden_size: int, **_: Any) -> Replicated:
+    """Build only a norm's weight. `DecoderLayer` applies the norm through its operators."""
     return Replicated(hidden_size)
 
 

@@ -1,4 +1,8 @@
-"""The `naive-nvfp4` control's operators: stock PyTorch, and one activation scale for a batch."""
+"""The operators of `naive-nvfp4`, the control recipe whose sampler and learner disagree.
+
+They are stock PyTorch operators, and they use one global activation scale for a whole batch. So a
+token's result depends on the other tokens in its batch.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +33,7 @@ def attention(qkv: Tensor, sequences: Sequences, scale: float, cache: PagedCache
 
 
 def quantize_as_one_tensor(x: Tensor) -> Quantized:
+    """Quantise `x` [rows, K] BF16 with one global scale for all rows."""
     amax = x.abs().amax() if len(x) else x.new_zeros(())
     return quantize(x, global_scale_for(amax).repeat(len(x)))
 
@@ -39,5 +44,6 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def swiglu_as_one_tensor(gate_up: Tensor, grouping: Grouping) -> Quantized:
+    """Apply SwiGLU and `quantize_as_one_tensor`. Unused rows are zeroed first."""
     is_real = torch.arange(len(gate_up), device=gate_up.device) < grouping.offsets[-1]
     return quantize_as_one_tensor(torch.where(is_real[:, None], swiglu(gate_up), 0))

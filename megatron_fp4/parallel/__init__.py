@@ -1,1 +1,1 @@
-"""Process groups, and the collectives that move data. None of them adds forward results."""
+"""Process groups and collectives. In the forward they move data, and never sum it."""

@@ -1,4 +1,4 @@
-"""Ways for the ranks to learn of each other's failures, since only all of them can save a run."""
+"""How ranks learn that another rank has failed. A checkpoint can only be saved by all of them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,36 +9,40 @@ import torch.distributed as dist
 from megatron_fp4.errors import UserError
 from megatron_fp4.parallel import world
 
-PATIENCE_SECONDS = 60
+BARRIER_TIMEOUT_SECONDS = 60
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block raises on any rank, raise on all. All enter it, and it has no collective."""
+    """Raise on every rank if the block raises on any.
+
+    Every rank must enter the block, and the block must not call a collective.
+    """
     try:
         yield
     except BaseException as error:
-        is_mistake = isinstance(error, UserError)
-        cause = str(error) if is_mistake else f"Rank {world.rank()} failed: {error!r}"
-        world.gather((UserError if is_mistake else RuntimeError)(cause))
+        is_user_error = isinstance(error, UserError)
+        cause = str(error) if is_user_error else f"Rank {world.rank()} failed: {error!r}"
+        world.gather((UserError if is_user_error else RuntimeError)(cause))
         raise
     for failure in world.gather(None):
         if failure is not None:
             raise failure
 
 
-class RollCall:
-    """A barrier for ranks that have failed, which gives up on those that have not.
+class FailureBarrier:
+    """A barrier that ranks enter after a failure. It times out if some rank has not failed.
 
-    It has a process group of its own, because the others may be waiting in any of the usual ones.
+    It has its own process group, since the other ranks may be blocked in any of the usual ones.
     Every rank must create it at about the same time.
     """
 
     def __init__(self) -> None:
-        timeout = timedelta(seconds=PATIENCE_SECONDS)
+        timeout = timedelta(seconds=BARRIER_TIMEOUT_SECONDS)
         self._group = dist.new_group(backend="gloo", timeout=timeout) if world.size() > 1 else None
 
-    def all_answer(self) -> bool:
+    def wait(self) -> bool:
+        """Wait for the other ranks, and return whether all of them arrived in time."""
         try:
             if self._group is not None:
                 dist.barrier(self._group)

@@ -1,60 +1,53 @@
-"""Expert parallelism: send tokens to the ranks that hold their experts, and bring rows back.
+"""Expert parallelism: dispatch tokens to the ranks that hold their experts, and combine results.
 
-A token travels as NVFP4 if the recipe quantises it. Each expert's output comes back as a row of
-its own, because adding rows on the way would let rank boundaries decide where rounding happens.
+A token is dispatched as NVFP4 if the recipe quantises it. The combine returns each expert's output
+as a separate BF16 row, and the token's own rank sums them. Summing on the experts' ranks would
+make the rounding depend on the EP size.
 """
 
 from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from megatron_fp4.parallel import world
 from megatron_fp4.parallel.exact_exchange import ExactExchange
-from megatron_fp4.parallel.exchange import Exchange, LocalExchange
+from megatron_fp4.parallel.exchange import DeferredWork, Exchange, LocalExchange
 from megatron_fp4.parallel.padded_exchange import PaddedExchange
+from megatron_fp4.parallel.traffic import Traffic
 from megatron_fp4.parallel.transport import Transport
-from megatron_fp4_kernels.gemm.grouped import Rows
 
 
-class ExpertNetwork:
-    """The ranks that share a model's experts, and the forward bytes that this one has sent them.
+@dataclass(frozen=True)
+class TokenDispatcher:
+    """Gives each MoE layer an exchange of exact sizes among the ranks of `transport`.
 
-    While `headroom` is set, exchanges have fixed shapes, and may set `overflow`.
-    `backlog` holds weight gradients that are still to be computed. See `catch_up`.
+    traffic: the counter that the exchanges add their bytes to.
+    deferred: weight gradients that a backward has left for later forwards to compute, while the
+        host waits for their split sizes.
     """
 
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
-        self.headroom: int | None = None
-        self.overflow = torch.zeros(1, dtype=torch.int32, device=world.device())
-        self.backlog: deque[Callable[[], object]] = deque()
-        self.dispatch_bytes = 0
-        self.return_bytes = 0
+    transport: Transport
+    traffic: Traffic
+    deferred: deque[DeferredWork] = field(default_factory=deque)
 
-    @property
-    def group(self) -> dist.ProcessGroup:
-        assert self.transport.group is not None
-        return self.transport.group
-
-    def dispatch(self, x: Rows, ids: Tensor, experts: int) -> tuple[Exchange, Rows]:
-        """Start one layer's exchange. Gives it, and the tokens that have arrived."""
-        exchange = self._new_exchange()
-        arrived = exchange.dispatch(x, ids, experts)
-        self.dispatch_bytes += exchange.dispatch_bytes
-        self.return_bytes += exchange.return_bytes
-        return exchange, arrived
-
-    def catch_up(self) -> None:
-        """Do what no forward has come by for. Until then the experts' gradients are incomplete."""
-        while self.backlog:
-            self.backlog.popleft()()
-
-    def _new_exchange(self) -> Exchange:
+    def new_exchange(self) -> Exchange:
+        """Return the exchange for one layer of one forward."""
         if self.transport.size == 1:
             return LocalExchange()
-        if self.headroom is None:
-            return ExactExchange(self.transport, self.backlog)
-        return PaddedExchange(self.transport, self.headroom, self.overflow)
+        return ExactExchange(self.transport, self.traffic, self.deferred)
+
+    def compute_deferred_gradients(self) -> None:
+        """Compute the weight gradients that are still deferred. Call this before reducing them."""
+        while self.deferred:
+            self.deferred.popleft()()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedDispatcher(TokenDispatcher):
+    """Gives each MoE layer a `PaddedExchange`, whose fixed shapes a CUDA graph can capture."""
+
+    capacity_factor: int
+    overflow: Tensor
+
+    def new_exchange(self) -> Exchange:
+        return PaddedExchange(self.transport, self.traffic, self.capacity_factor, self.overflow)

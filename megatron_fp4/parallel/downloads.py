@@ -1,4 +1,4 @@
-"""One download for a job. Hundreds of ranks that each ask the hub would meet its rate limit."""
+"""Download once for the whole job. Hundreds of ranks would hit the hub's rate limit."""
 
 import pickle
 import sys
@@ -7,14 +7,17 @@ from pathlib import Path
 
 from megatron_fp4.errors import UserError
 
-# The local files that a download gave, and whatever else its caller needs to know.
+# The downloaded files, and any other result that the caller needs.
 type Download[T] = tuple[list[Path], T]
-# A model's config and tokenizer.
+# The patterns of a model's config and tokenizer files.
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 
 
 def download_model(key: str, name: str, patterns: list[str]) -> Path:
-    """The folder with those files of the hub's model `name`, which the setting `key` gave."""
+    """Download the files of the hub model `name` that match `patterns`, and return their folder.
+
+    `key` is the config key that named the model, for the error message.
+    """
 
     def snapshot() -> Download[Path]:
         from huggingface_hub import snapshot_download
@@ -24,7 +27,7 @@ def download_model(key: str, name: str, patterns: list[str]) -> Path:
         except Exception as error:  # The client raises its own, httpx's and the system's errors.
             cause = str(error).strip().partition("\n")[0]
             raise UserError(
-                f"{key}={name} is not a folder, and the hub did not serve it ({cause}). "
+                f"{key}={name} is not a folder, and downloading it from the hub failed ({cause}). "
                 "Check the name, or download the model and give its folder."
             ) from error
         return list(folder.rglob("*")), folder
@@ -33,12 +36,12 @@ def download_model(key: str, name: str, patterns: list[str]) -> Path:
 
 
 def download_once[T](name: str, download: Callable[[], Download[T]]) -> Download[T]:
-    """Rank 0 calls `download`, and the others take its result or its error. `name` says of what.
+    """Call `download` on rank 0, and give its result or its error to the other ranks.
 
-    A rank that cannot see rank 0's files calls it too. The hub client's own lock then leaves one
-    download for each node.
+    `name` identifies the download among the ranks. A rank that cannot see rank 0's files calls
+    `download` itself. The hub client's file lock then limits that to one download on each node.
     """
-    # A command that has not imported this starts no ranks, and must stay free of torch.
+    # A command that has not imported `world` has no ranks, and must not be made to import torch.
     world = sys.modules.get("megatron_fp4.parallel.world")
     if world is None or world.size() == 1:
         return download()

@@ -1,4 +1,4 @@
-"""What every way of exchanging tokens offers, and the way of a rank that holds all experts."""
+"""The interface of a token exchange, and the exchange of a rank that holds all the experts."""
 
 from collections.abc import Callable
 
@@ -7,54 +7,66 @@ from torch import Tensor
 from megatron_fp4_kernels.gemm.grouped import Rows
 from megatron_fp4_kernels.moe.grouping import Grouping, group_by_expert
 
-# Tensors on their way. Kernels launched before it is called run beside them.
+# An asynchronous transfer. Calling it makes the current stream wait, and returns the tensors.
 InFlight = Callable[[], list[Tensor]]
+DeferredWork = Callable[[], object]
 
 
 class Exchange:
-    """One layer's traffic in one forward. A subclass is a way of sending it.
+    """The dispatch and the combine of one MoE layer in one forward, and their backward.
 
-    grouping: the rows that this rank's experts must compute.
-    dispatch_bytes, return_bytes: what this rank sends to others, on the way out and back.
+    `dispatch` sets `grouping`, which sorts by expert the rows that this rank must compute.
     """
 
     grouping: Grouping
-    dispatch_bytes = 0
-    return_bytes = 0
 
     def dispatch(self, x: Rows, ids: Tensor, experts: int) -> Rows:
-        """Send `x` by `ids` [tokens, top_k] to ranks with `experts` each. Gives what arrived."""
+        """Send each token to the ranks of its experts, and return the tokens that this rank got.
+
+        `x` is [tokens, H] in BF16 or NVFP4. `ids` [tokens, top_k] int32 are global expert ids, or
+        -1 for no expert. Each rank holds `experts` experts.
+        """
         raise NotImplementedError
 
-    def collect(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Send home `rows`, which are at their targets. Gives ours, and each slot's index."""
+    def combine(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Send the experts' outputs, `rows` [rows, H] BF16, back to their tokens' ranks.
+
+        `rows` must already be scattered to `grouping.targets`. Returns the outputs for this rank's
+        tokens, not yet summed, and the row of each (token, choice) in them: [tokens, top_k] int32.
+        """
         raise NotImplementedError
 
-    def spread(self, *tensors: Tensor) -> InFlight:
-        """Send more [tokens, ...] tensors the way that the tokens went, for the backward."""
+    def start_combine_backward(self, *tensors: Tensor) -> InFlight:
+        """Start sending [tokens, ...] tensors to the ranks that `dispatch` sent the tokens to."""
         raise NotImplementedError
 
-    def add_back(self, *tensors: Tensor) -> InFlight:
-        """The transpose of `spread`, for gradients."""
+    def start_dispatch_backward(self, *tensors: Tensor) -> InFlight:
+        """Start sending the received tokens' gradients back, to be summed for each token."""
         raise NotImplementedError
 
-    def when_idle(self, work: Callable[[], object]) -> None:
-        """Launch `work`, which nothing waits for: now, or when the device would next be idle."""
+    def defer(self, work: DeferredWork) -> None:
+        """Run `work`, which no kernel waits for, now or when the device would otherwise idle."""
         work()
+
+    def run_oldest_deferred(self) -> None:
+        """Run the work that has waited longest, if any. Gradients so add up in a fixed order."""
 
 
 class LocalExchange(Exchange):
-    """Nothing travels."""
+    """The exchange at EP 1, which sends nothing. Given a `grouping`, it does not sort either."""
+
+    def __init__(self, grouping: Grouping | None = None) -> None:
+        self._known_grouping = grouping
 
     def dispatch(self, x: Rows, ids: Tensor, experts: int) -> Rows:
-        self.grouping = group_by_expert(ids, experts)
+        self.grouping = self._known_grouping or group_by_expert(ids, experts)
         return x
 
-    def collect(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def combine(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return rows, self.grouping.positions
 
-    def spread(self, *tensors: Tensor) -> InFlight:
+    def start_combine_backward(self, *tensors: Tensor) -> InFlight:
         return lambda: list(tensors)
 
-    def add_back(self, *tensors: Tensor) -> InFlight:
+    def start_dispatch_backward(self, *tensors: Tensor) -> InFlight:
         return lambda: list(tensors)

@@ -1,6 +1,6 @@
-"""What a rank settles about its machine before it joins the others.
+"""Check and configure this rank's machine, before the process groups start.
 
-Each default here yields to the variable that a user has set.
+An environment variable that the user has set always overrides a default here.
 """
 
 import os
@@ -18,13 +18,13 @@ import torch.distributed as dist
 from megatron_fp4.errors import UserError
 
 _TIMEOUT = "MEGATRON_FP4_TIMEOUT_MINUTES"
-# A rank waits in a collective for the others' whole rollout, or for their save or download.
+# The default is long because a rank may wait in a collective for a whole rollout, save or download.
 _DEFAULT_TIMEOUT_MINUTES = 360
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def timeout() -> timedelta:
-    """How long a rank waits for the others before it gives up."""
+    """Return how long a rank waits for the others in a collective before it fails."""
     minutes = os.environ.get(_TIMEOUT) or str(_DEFAULT_TIMEOUT_MINUTES)
     if not minutes.isdecimal() or not 0 < int(minutes) < 10**6:
         raise UserError(f"{_TIMEOUT}={minutes} must be a whole number from 1 to 999999.")
@@ -32,7 +32,7 @@ def timeout() -> timedelta:
 
 
 def refuse_unwanted_cpu() -> None:
-    """Call this when torch sees no GPU. A job that was meant for one must not crawl on the CPU."""
+    """Refuse to run on the CPU if the job was meant for a GPU. Call this when torch sees none."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     granted = os.environ.get("SLURM_GPUS_ON_NODE", "0")
@@ -52,7 +52,7 @@ def refuse_unwanted_cpu() -> None:
 
 
 def has_nvidia_card(root: Path = Path("/")) -> bool:
-    """The bus shows a card that has no driver, and /dev one in a sandbox that has no bus."""
+    """Look for a GPU on the PCI bus, which needs no driver, and in /dev, for sandboxes."""
     return any(root.glob("dev/nvidia[0-9]*")) or any(
         vendor.read_text().strip() == _NVIDIA
         and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
@@ -63,26 +63,27 @@ def has_nvidia_card(root: Path = Path("/")) -> bool:
 def _why_no_gpu() -> str:
     try:
         torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # A build without CUDA raises the first.
+    except (AssertionError, RuntimeError) as error:  # A CPU-only build fails an assertion.
         return str(error).strip()
-    return "it counts no device."
+    return "torch.cuda.device_count() is 0."
 
 
 def set_gpu_defaults() -> None:
-    """This must come before the first kernel is compiled, and before NCCL starts."""
-    # On a network file system, which a home folder often is, ranks that compile at once fail.
+    """Set Triton's and NCCL's variables. Call this before any compile, and before NCCL starts."""
+    # Triton's default cache is in the home folder. That is often on a network file system, where
+    # ranks that compile at the same time fail.
     if not {"TRITON_CACHE_DIR", "TRITON_HOME"} & os.environ.keys():
         os.environ["TRITON_CACHE_DIR"] = str(_private_folder("megatron-fp4-triton"))
-    # The kernels were measured with this, and Triton 3.10 is to turn it off.
+    # The kernels were measured with FP fusion on. Triton 3.10 is to turn it off by default.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-    # NCCL registers a captured collective's buffers, which fails for memory that can be remapped.
+    # NCCL registers the buffers of a collective in a CUDA graph, which fails for remappable memory.
     allocator = (os.environ.get(f"PYTORCH{part}_ALLOC_CONF", "") for part in ("", "_CUDA"))
     if "expandable_segments:True" in ",".join(allocator).replace(" ", ""):
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def _private_folder(name: str) -> Path:
-    """A temporary folder that only this user can write, since code is loaded from it."""
+    """Return a temporary folder that only this user can write to, since code is loaded from it."""
     folder = Path(tempfile.gettempdir(), f"{name}-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
@@ -92,24 +93,25 @@ def _private_folder(name: str) -> Path:
 
 
 def choose_gloo_interface(store: dist.Store, is_last_rank: bool) -> str:
-    """Make gloo listen where other nodes reach this one, and give that interface's name.
+    """Make gloo listen on an interface that the other nodes can reach, and return its name.
 
-    Left alone it takes whatever the host name resolves to, which may be loopback. For the same
-    reason the first node may find only loopback towards itself, so it aims at the last.
+    By default gloo uses the address of the host name, which may be loopback. This uses the route to
+    the master instead. On the master's own node that route may be loopback too, and then the route
+    to the last rank's node is used.
     """
-    address = _own_address_towards(os.environ["MASTER_ADDR"])
+    address = _local_address_towards(os.environ["MASTER_ADDR"])
     if is_last_rank:
         store.set("address", address)
     if ip_address(address).is_loopback:
-        address = _own_address_towards(store.get("address").decode())
+        address = _local_address_towards(store.get("address").decode())
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return os.environ.get("GLOO_SOCKET_IFNAME", "the host name's interface")
 
 
-def _own_address_towards(host: str) -> str:
-    """Connecting a datagram socket looks up the route, and sends nothing."""
+def _local_address_towards(host: str) -> str:
+    """Return the local address of the route to `host`. Connecting a UDP socket sends nothing."""
     family, kind, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
     with socket.socket(family, kind) as probe:
         probe.connect(target)

@@ -1,4 +1,4 @@
-"""Tensor parallelism's collectives. Their forwards only move data."""
+"""The collectives of tensor and sequence parallelism. Their forwards only move data."""
 
 import torch.distributed as dist
 from megatron.core import tensor_parallel
@@ -6,26 +6,26 @@ from torch import Tensor
 
 
 def gather_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """[tokens / TP, ...] on each rank to [tokens, ...]."""
+    """All-gather along the tokens: [tokens / TP, ...] on each rank to [tokens, ...]."""
     if group.size() == 1:
         return x
     return tensor_parallel.gather_from_sequence_parallel_region(x, group=group)
 
 
 def own_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """The part of `x` [tokens, ...] that sequence parallelism leaves on this rank."""
+    """Return this rank's sequence-parallel slice of `x`: [tokens, ...] to [tokens / TP, ...]."""
     return x.chunk(group.size())[group.rank()]
 
 
 def gather_columns(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """[tokens, columns / TP, ...] on each rank to [tokens, columns, ...]."""
+    """All-gather along the columns: [tokens, columns / TP, ...] to [tokens, columns, ...]."""
     if group.size() == 1:
         return x
     return gather_tokens(x[None].contiguous(), group).transpose(0, 1).flatten(1, 2).contiguous()
 
 
 def heads_to_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Every token of this rank's heads, [tokens, width / TP], to [tokens / TP, width]."""
+    """All-to-all from sharded heads to sharded tokens: [tokens, W / TP] to [tokens / TP, W]."""
     if group.size() == 1:
         return x
     received = tensor_parallel.all_to_all(group, x.contiguous())

@@ -1,4 +1,4 @@
-"""Start the ranks, and let them agree on small things without touching the GPU."""
+"""Start and stop the process groups, and run small collectives on the host."""
 
 import atexit
 import functools
@@ -21,8 +21,10 @@ from megatron_fp4.config.model import ParallelConfig
 from megatron_fp4.parallel import machine
 from megatron_fp4.terminal import say
 
+_MAX_COLLECTIONS = 5
+
 _layout: ParallelConfig | None = None
-_stores = count()
+_store_ids = count()
 _graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
 
@@ -33,7 +35,7 @@ def start(layout: ParallelConfig) -> None:
         _join()
     if layout == _layout:
         return
-    _drop_graphs()
+    _reset_graphs()
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
@@ -42,7 +44,7 @@ def start(layout: ParallelConfig) -> None:
         expert_tensor_parallel_size=1,
         distributed_timeout_minutes=machine.timeout() // timedelta(minutes=1),
     )
-    # Nothing draws from Megatron's RNG, and forking a real one cannot be captured in a graph.
+    # Nothing uses Megatron's RNG, and a CUDA graph cannot capture the fork of a real RNG tracker.
     tensor_parallel.model_parallel_cuda_manual_seed(
         0, inference_rng_tracker=True, force_reset_rng=True
     )
@@ -50,29 +52,35 @@ def start(layout: ParallelConfig) -> None:
 
 
 def leave() -> None:
-    """End an orderly run on every rank, once its models are let go. Another may then `start`."""
+    """Destroy the process groups, after which `start` may be called again.
+
+    Every rank calls this at the end of a run, once it has dropped its models.
+    """
     global _layout
     if dist.is_initialized():
-        _drop_graphs()
+        _reset_graphs()
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
         _layout = None
         _host_group.cache_clear()
         _replica_group.cache_clear()
-        # A gloo group joins its threads only when it is freed, and models hold groups in cycles.
-        # A thread that is still freeing a tensor when Python exits would abort the process.
-        gc.collect()
+        # A gloo group joins its threads only when it is freed, and reference cycles in the models
+        # keep groups alive. A thread that still runs when Python exits can abort the process.
+        # The collector cannot see through an autograd graph, so one pass may expose more cycles.
+        for _ in range(_MAX_COLLECTIONS):
+            if not gc.collect():
+                break
 
 
 def new_graph() -> torch.cuda.CUDAGraph:
-    """A CUDA graph that may capture collectives. It lasts no longer than their groups."""
+    """Create a CUDA graph that may capture collectives. It is reset before their groups end."""
     _graphs.add(graph := torch.cuda.CUDAGraph())
     return graph
 
 
 @atexit.register
-def _drop_graphs() -> None:
-    """NCCL waits for ever to destroy a communicator that a live graph has captured."""
+def _reset_graphs() -> None:
+    """Reset all live graphs. NCCL hangs when it destroys a communicator that one has captured."""
     while _graphs:
         _graphs.pop().reset()
 
@@ -90,7 +98,7 @@ def _join() -> None:
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(
         backend,
-        store=new_store(),  # An earlier start has left its keys in the job's own.
+        store=new_store(),  # An earlier `start` may have left keys in the job's store.
         rank=rank(),
         world_size=size(),
         timeout=machine.timeout(),
@@ -108,9 +116,16 @@ def _job_store() -> dist.Store:
 def device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if dist.is_initialized() and _layout is None:  # A user's own script has chosen its card.
+    if dist.is_initialized() and _layout is None:  # A user's script has set the device.
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def smallest_gpu_bytes() -> int | None:
+    """Return the memory of the job's smallest GPU, so that all ranks plan alike. None on a CPU."""
+    if not torch.cuda.is_available():
+        return None
+    return min(gather(torch.cuda.get_device_properties(device()).total_memory))
 
 
 def size() -> int:
@@ -130,7 +145,7 @@ def data_parallel_size() -> int:
 
 
 def is_replica_leader() -> bool:
-    """True on one rank of each data-parallel replica, which holds the replica's results."""
+    """Return true on the one rank of each data-parallel replica that holds its results."""
     return (
         parallel_state.get_tensor_model_parallel_rank() == 0
         and parallel_state.is_pipeline_last_stage()
@@ -143,13 +158,13 @@ def _host_group() -> dist.ProcessGroup:
 
 
 def new_host_group() -> dist.ProcessGroup:
-    """A group of all ranks, for tensors on the host. Every rank must call this."""
+    """Create a gloo group of all ranks, for host tensors. Every rank must call this."""
     return dist.new_group(backend="gloo", timeout=machine.timeout())
 
 
 @functools.cache
 def _replica_group(_: ParallelConfig) -> tuple[dist.ProcessGroup, int]:
-    """The ranks of this replica on the host, and their leader."""
+    """Return a gloo group of this replica's ranks, and its leader's rank. Cached by layout."""
     places = gather((data_parallel_rank(), is_replica_leader()))
     partition = [
         [rank for rank, (replica, _) in enumerate(places) if replica == wanted]
@@ -161,7 +176,10 @@ def _replica_group(_: ParallelConfig) -> tuple[dist.ProcessGroup, int]:
 
 
 def replica_broadcast() -> Callable[[Any], Any]:
-    """A function that gives a replica's ranks their leader's value. Every rank must call this."""
+    """Return a function that broadcasts an object from a replica's leader to its other ranks.
+
+    Every rank must call this, since it may create process groups.
+    """
     if size() == data_parallel_size():
         return lambda value: value
     group, leader = _replica_group(_layout)
@@ -175,29 +193,29 @@ def replica_broadcast() -> Callable[[Any], Any]:
 
 
 def subgroup(partition: list[list[int]]) -> dist.ProcessGroup:
-    """This rank's group, of those that `partition` lists. Every rank must call this."""
+    """Create a group for each list of ranks, and return this rank's. Every rank must call this."""
     return dist.new_subgroups_by_enumeration(partition, machine.timeout())[0]
 
 
 def new_store() -> dist.Store:
-    """An empty key-value store that all ranks share. Every rank must call this."""
-    return named_store(str(next(_stores)))
+    """Create an empty key-value store that all ranks share. Every rank must call this."""
+    return named_store(str(next(_store_ids)))
 
 
 def named_store(name: str) -> dist.Store:
-    """The key-value store that all ranks know by `name`. It is there before they `start`."""
+    """Return the key-value store that all ranks share under `name`. It works before `start`."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return dist.PrefixStore(f"megatron_fp4/{attempt}/{name}", _job_store())
 
 
 def barrier() -> None:
-    """Wait until every rank has got here."""
+    """Wait on the host until every rank has called this."""
     if size() > 1:
         dist.barrier(_host_group())
 
 
 def gather[T](value: T) -> list[T]:
-    """Every rank's `value`, on every rank."""
+    """All-gather a picklable `value`, and return the values in rank order."""
     values = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value, group=_host_group())
@@ -205,7 +223,7 @@ def gather[T](value: T) -> list[T]:
 
 
 def merge[T](items: dict[int, T]) -> list[T]:
-    """The items that the ranks hold between them, in order of their keys, on every rank."""
+    """All-gather the ranks' `items`, and return the values in the order of their keys."""
     merged = {index: item for part in gather(items) for index, item in part.items()}
     return [merged[index] for index in sorted(merged)]
 
@@ -213,7 +231,7 @@ def merge[T](items: dict[int, T]) -> list[T]:
 def merge_arrays[T: np.generic](
     arrays: Mapping[int, NDArray[T]], dtype: type[T]
 ) -> list[NDArray[T]]:
-    """`merge` for flat arrays, which are sent as they are and not pickled."""
+    """Do what `merge` does for 1-D arrays, but send their bytes without pickling them."""
     merged = dict(arrays)
     lengths_by_rank = gather({key: len(array) for key, array in arrays.items()})
     for holder, lengths in enumerate(lengths_by_rank if size() > 1 else ()):
@@ -230,7 +248,7 @@ def merge_arrays[T: np.generic](
 
 
 def maximum(*values: int) -> list[int]:
-    """The largest of each value over all ranks."""
+    """Return the maximum of each value over all ranks."""
     if size() == 1:
         return list(values)
     tensor = torch.tensor(values, dtype=torch.int64)

@@ -15,8 +15,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from megatron_fp4 import UserError, with_nvfp4_experts
 from megatron_fp4.config.model import ParallelConfig
-from megatron_fp4.drop_in import experts as module
-from megatron_fp4.drop_in.experts import NVFP4Experts
+from megatron_fp4.drop_in import nvfp4_experts
+from megatron_fp4.drop_in.nvfp4_experts import NVFP4Experts
 from megatron_fp4.parallel import world
 from megatron_fp4_kernels.formats.nvfp4 import quantize_reference
 from megatron_fp4_kernels.formats.quantize import dequantize
@@ -52,7 +52,7 @@ def experts_in(layer):
     return layer.submodules.mlp.keywords["submodules"].experts
 
 
-def test_only_the_experts_of_a_spec_change_and_the_original_stays():
+def test_only_the_experts_are_replaced_and_the_original_spec_is_unchanged():
     stock = get_gpt_layer_local_spec(num_experts=4)
     before = experts_in(stock)
     ours = with_nvfp4_experts(stock)
@@ -62,7 +62,7 @@ def test_only_the_experts_of_a_spec_change_and_the_original_stays():
     assert replace(parts, experts=before) == stock.submodules.mlp.keywords["submodules"]
 
 
-def test_an_mlp_that_is_a_module_spec_is_served_too():
+def test_experts_are_replaced_in_an_mlp_given_as_a_module_spec():
     stock = get_gpt_layer_local_spec(num_experts=4)
     stock.submodules.mlp = ModuleSpec(MoELayer, **stock.submodules.mlp.keywords)
     assert with_nvfp4_experts(stock).submodules.mlp.submodules.experts is NVFP4Experts
@@ -94,7 +94,7 @@ def test_a_blocks_dense_layers_stay_and_a_dense_layer_alone_is_refused():
         ("transformer_impl", "inference_optimized"),
     ],
 )
-def test_a_setting_that_cannot_be_served_is_refused_by_name(name, value):
+def test_an_unsupported_setting_is_refused_by_name(name, value):
     config = config_of()
     setattr(config, name, value)
     with pytest.raises(UserError, match=f"TransformerConfig: {name}=[^;]*$"):
@@ -112,7 +112,7 @@ def rounded(x):
 def test_each_row_goes_through_its_own_expert_and_padding_through_none(
     monkeypatch, path, counts, padding
 ):
-    monkeypatch.setattr(module, "choose_expert_kernels", lambda *_: None)
+    monkeypatch.setattr(nvfp4_experts, "choose_expert_kernels", lambda *_: None)
     real = sum(counts)
     x, probs = randn(real + padding, 64).requires_grad_(), randn(real + padding).requires_grad_()
     with using_path(path), np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Each kind of layer through training, resuming, `align`, `plan` and the exports."""
+"""Run each kind of layer through training, resuming, `align`, `plan` and both exports."""
 
 from fnmatch import fnmatchcase
 
@@ -56,7 +56,9 @@ def test_the_nvfp4_export_excludes_what_is_in_bf16_and_imports_with_the_same_bit
     assert logprobs_of(output) != logprobs_of(model, "precision.recipe=bf16")
 
 
-def test_mtp_weights_are_skipped_with_a_line_and_an_export_claims_none(tmp_path, capfd):
+def test_mtp_weights_are_skipped_with_a_message_and_an_export_declares_no_mtp_layers(
+    tmp_path, capfd
+):
     model = save_hf_model(tmp_path / "model", "glm-air")
     edit_tensors(model, {"model.layers.2.eh_proj.weight": torch.zeros(64, 128)})
     output = export(model, "hf", tmp_path / "export")
@@ -93,9 +95,7 @@ def test_training_has_no_mismatch_and_resumes_bit_for_bit(family, tmp_path):
         ("qwen3.5", 0, {"router", "bf16_down", "add_shared", "delta_rule"}),
     ],
 )
-def test_align_watches_a_familys_own_operators_and_locates_a_switch(
-    family, layer, own_roles, tmp_path
-):
+def test_align_taps_each_familys_operators_and_locates_a_switch(family, layer, own_roles, tmp_path):
     policy, config = load(save_hf_model(tmp_path, family), "rollout.max_new_tokens=2")
     _, trace = planted.run(policy, config, Switch("accumulation", layer))
     assert trace.first_difference == Location(layer, "down")
@@ -103,7 +103,7 @@ def test_align_watches_a_familys_own_operators_and_locates_a_switch(
     assert compared & {"router", "qk_norm", "bf16_down", "add_shared", "delta_rule"} == own_roles
 
 
-def test_aligns_report_shows_layers_of_two_kinds(tmp_path):
+def test_the_align_report_shows_both_dense_and_moe_layers(tmp_path):
     config = tiny_config(f"model.path={save_hf_model(tmp_path / 'model', 'glm-air')}")
     align(config, tmp_path, switch=Switch("rounding"))
     report = read_json(tmp_path / "report.json")

@@ -1,4 +1,4 @@
-"""What each key of a `config.json` means, beside what it means to transformers."""
+"""Check that each key of a `config.json` means to us what it means to transformers."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_fp4 import UserError
 from megatron_fp4.config.model import ModelConfig, PrecisionConfig
-from megatron_fp4.families.hf_config import surprises
+from megatron_fp4.families.hf_config import config_warnings
 from megatron_fp4.families.mlp import BF16MLP, DenseMLP, MixtureOfExperts
 from megatron_fp4.families.registry import FAMILIES, architecture_of, random_model_config
 from megatron_fp4.weights.source import find_model
@@ -30,9 +30,9 @@ def config_of(family, **changes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_key_that_is_left_out_has_the_default_of_transformers(family):
     optional = ("rope_theta", "rms_norm_eps", "norm_topk_prob", "tie_word_embeddings", "head_dim")
-    least = {key: value for key, value in config_of(family).items() if key not in optional}
-    whole = AutoConfig.for_model(**least).to_dict()
-    assert architecture_of(least) == architecture_of(whole)
+    minimal = {key: value for key, value in config_of(family).items() if key not in optional}
+    complete = AutoConfig.for_model(**minimal).to_dict()
+    assert architecture_of(minimal) == architecture_of(complete)
 
 
 @pytest.mark.parametrize(
@@ -85,12 +85,12 @@ def test_scaled_rope_has_the_frequencies_of_transformers(scaling, positions):
         ("glm4_moe", {"n_shared_experts": 0}, "shared expert's width is 0"),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(family, changes, named):
+def test_an_unsupported_config_option_is_refused_by_name(family, changes, named):
     with pytest.raises(UserError, match=named):
         architecture_of(config_of(family, **changes)).check(PrecisionConfig())
 
 
-def test_a_sliding_window_that_hides_nothing_is_accepted():
+def test_a_sliding_window_as_long_as_the_context_is_accepted():
     plain = architecture_of(config_of("mixtral"))
     assert architecture_of(config_of("mixtral", sliding_window=40960)) == plain
 
@@ -117,12 +117,12 @@ def test_dense_layers_follow_the_recipe_only_in_a_dense_model(family, changes, k
 def test_overrides_replace_the_keys_of_the_config():
     model = find_model(ModelConfig(hf_overrides={"rope_scaling": QWEN3_YARN}))
     assert model.architecture.max_positions == 131072
-    assert list(surprises(model.hf_config)) == []
+    assert list(config_warnings(model.hf_config)) == []
 
 
-def test_settings_without_their_apparent_effect_are_pointed_out():
+def test_ignored_dropout_and_a_lost_rope_theta_give_warnings():
     newer = {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": QWEN3_YARN}
-    dropout, base = surprises({"attention_dropout": 0.1, **newer})
+    dropout, base = config_warnings({"attention_dropout": 0.1, **newer})
     assert "attention_dropout=0.1" in dropout and "rope_theta=1000000.0" in base
 
 

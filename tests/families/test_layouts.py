@@ -4,13 +4,13 @@ import torch
 from megatron_fp4 import UserError
 from megatron_fp4.weights.source import find_model
 from tests.support import family_layouts
-from tests.support.hf_models import save_hf_model
+from tests.support.hf_models import save_hf_model, store_in_fp32
 from tests.support.runs import run_ranks, tiny_config
 
 TP, EP, PP, DP = "2,1,1", "1,2,1", "1,1,2", "1,1,1"
-# Each family at the layouts that its own options could break. Under PP, the first stage of
-# both GLMs and the last of Qwen2-MoE have no experts. Qwen2's ranks share one KV head.
-# Qwen3.5's do too, and its first stage has no attention.
+# Each family runs at the "tp,ep,pp" layouts that its own options could break. Under PP, the first
+# stage of GLM and the last of Qwen2-MoE have no experts, and the first of Qwen3.5 has no attention.
+# Under TP, the ranks of Qwen2 and of Qwen3.5 replicate a single KV head.
 LAYOUTS = {
     "glm": [TP, EP, PP],
     "glm-air": ["2,2,1"],
@@ -24,9 +24,10 @@ LAYOUTS = {
 }
 
 
-def test_two_ranks_give_one_ranks_tokens_bits_and_gradients(tmp_path):
+def test_two_ranks_match_one_rank_in_tokens_logprobs_and_gradients(tmp_path):
     for family in LAYOUTS:
-        *_, results = family_layouts.results(save_hf_model(tmp_path / family, family))
+        model = store_in_fp32(save_hf_model(tmp_path / family, family))
+        *_, results = family_layouts.results(model)
         torch.save(results, tmp_path / f"{family}.pt")
     cases = [f"{family}:{layout}" for family, layouts in LAYOUTS.items() for layout in layouts]
     output = run_ranks(2, "tests.support.family_layouts", tmp_path, *cases).stdout

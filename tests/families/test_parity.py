@@ -1,4 +1,4 @@
-"""Under `bf16` we are as close to transformers in FP32 as transformers' own BF16 is."""
+"""Under `bf16`, our error against transformers in FP32 is about that of transformers in BF16."""
 
 import functools
 import json
@@ -25,13 +25,13 @@ from tests.support.hf_models import (
     save_hf_model,
 )
 
-# Rounding sends a few tokens to other experts. Over this many, both sides get their share.
+# Rounding reroutes a few tokens. With this many, that adds about equally to both errors.
 ROLLOUTS = random_rollouts(count=128, length=32)
 ALLOWED_RATIO = 1.5
 
 
 def transformers_pass(folder, rollouts, dtype, gradient_folder):
-    """The log-probs. The gradients are saved as a model, to be read in the layout of ours."""
+    """Return transformers' log-probs. Save its gradients as a model, which our loader can read."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     ids = torch.tensor([[*rollout.prompt_ids, *rollout.response_ids] for rollout in rollouts])
     logprobs = model(ids[:, :-1]).logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])
@@ -78,7 +78,7 @@ def test_logprobs_and_gradients_are_as_close_to_fp32_as_transformers_bf16(family
     assert_as_close_as_their_bf16(save_hf_model(tmp_path / "model", family), ROLLOUTS, tmp_path)
 
 
-def test_delta_nets_stay_as_close_over_several_chunks(tmp_path):
+def test_delta_nets_match_transformers_over_several_chunks(tmp_path):
     # Every token takes every expert. A changed route would swamp the four decay rates' gradients.
     model = save_hf_model(tmp_path / "model", "qwen3.5", num_experts_per_tok=4)
     assert_as_close_as_their_bf16(model, random_rollouts(count=24, length=170), tmp_path)
@@ -119,7 +119,7 @@ def save_with_transformers_4_keys(model, folder):
 
 @pytest.fixture(scope="module")
 def published_logprobs(tmp_path_factory):
-    """Published checkpoints hold Qwen's experts one by one, and Granite's stacked."""
+    """The log-probs of each family in its published form: experts stored apart, or stacked."""
 
     @functools.cache
     def of(family):
@@ -133,6 +133,8 @@ def published_logprobs(tmp_path_factory):
 @pytest.mark.parametrize(
     "save", [save_fused, save_sharded, save_in_fp32, save_with_transformers_4_keys]
 )
-def test_every_form_on_disk_scores_the_same_bits(family, save, published_logprobs, tmp_path):
+def test_every_storage_form_of_a_model_gives_the_same_logprobs(
+    family, save, published_logprobs, tmp_path
+):
     save(random_hf_model(family), tmp_path)
     assert logprobs_of(tmp_path, "precision.recipe=bf16") == published_logprobs(family)

@@ -1,4 +1,4 @@
-"""The kernels at the layer shapes of published models, with fewer experts and a small head."""
+"""Run the kernels at the layer shapes of published models, with fewer experts and tokens."""
 
 import numpy as np
 import pytest

@@ -16,9 +16,9 @@ from megatron_fp4_kernels.runtime.kernel_path import KernelPath, kernel_path, us
 from megatron_fp4_kernels.selfcheck import attention, dense
 from megatron_fp4_kernels.selfcheck.cases import Backward, Finding, Inputs, examine
 from megatron_fp4_kernels.selfcheck.delta_net import delta_net_cases
-from tests.support.models import backward, same_bits, trainer_for
-from tests.support.numbers import DEVICE, GPU, relative_error
-from tests.support.runs import random_requests, tiny_config
+from tests.support.models import trainer_for
+from tests.support.numbers import DEVICE, GPU
+from tests.support.runs import tiny_config
 
 SHAPE = selfcheck.OperatorShape(
     hidden=32, expert_width=16, kv_heads=1, q_heads_per_kv=2, head_dim=16
@@ -36,12 +36,12 @@ def faults(findings):
     return [f"{finding.name} {finding.fault}" for finding in findings if finding.fault]
 
 
-def test_the_start_up_check_passes_on_sound_kernels():
+def test_the_start_up_check_passes_on_correct_kernels():
     with using_path(KernelPath.BF16_CORES):
         assert faults(selfcheck.check_operators(SHAPE, DEVICE, ROWS)) == []
 
 
-def test_the_delta_nets_start_up_check_passes_on_sound_kernels():
+def test_the_delta_net_start_up_check_passes_on_correct_kernels():
     net = selfcheck.DeltaNetShape(*((16, 2, 128) if GPU else (1, 1, 16)), taps=4)
     with using_path(KernelPath.BF16_CORES):
         assert faults(examine(delta_net_cases(SHAPE, net, Inputs(DEVICE, ROWS)))) == []
@@ -108,7 +108,7 @@ def test_the_start_up_check_names_a_faulty_operator(monkeypatch, fault, finding)
 @pytest.mark.parametrize(
     ("fault", "finding"), [(on_kernels(torch.neg), "its reference"), (drifting(), "launched again")]
 )
-def test_the_start_up_check_sees_a_fault_in_the_smallest_of_some_gradients(fault, finding):
+def test_the_start_up_check_finds_a_fault_in_a_small_gradient_beside_a_large_one(fault, finding):
     large, small = torch.full((4,), 1e6, device=DEVICE), torch.ones(4, device=DEVICE)
     with using_path(KernelPath.BF16_CORES):
         (failure,) = faults(examine([Backward("gradients", lambda: [large, fault(small)])]))
@@ -125,7 +125,7 @@ def choose(monkeypatch, broken):
         return kernel_path(DEVICE)
 
 
-def test_failing_native_kernels_give_way_loudly_to_bf16_cores(monkeypatch, capsys):
+def test_failing_native_kernels_fall_back_to_bf16_cores_with_a_warning(monkeypatch, capsys):
     assert choose(monkeypatch, []) is KernelPath.FP4_CORES
     assert choose(monkeypatch, [KernelPath.FP4_CORES]) is KernelPath.BF16_CORES
     assert "rank 0: quantiser is wrong" in capsys.readouterr().err
@@ -136,7 +136,7 @@ def test_when_both_paths_fail_the_run_stops(monkeypatch):
         choose(monkeypatch, list(KernelPath))
 
 
-def test_a_full_card_is_not_taken_for_a_faulty_kernel(monkeypatch):
+def test_out_of_memory_in_the_check_is_not_reported_as_a_faulty_kernel(monkeypatch):
     def run():
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 40.00 MiB.")
 
@@ -150,7 +150,9 @@ def test_a_full_card_is_not_taken_for_a_faulty_kernel(monkeypatch):
     ("version", "refused"),
     [((3, 6), [100, 103]), ((3, 7), [100, 103]), ((3, 8), []), ((3, 10), [])],
 )
-def test_a_triton_that_races_is_refused_on_the_cards_where_it_does(monkeypatch, version, refused):
+def test_a_triton_version_with_races_is_refused_only_on_the_affected_gpus(
+    monkeypatch, version, refused
+):
     monkeypatch.setattr(triton_compat, "TRITON_VERSION", version)
     monkeypatch.setattr(kernel_choice.world, "device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
@@ -159,19 +161,3 @@ def test_a_triton_that_races_is_refused_on_the_cards_where_it_does(monkeypatch, 
         refusal = pytest.raises(UserError, match=r"Use Triton 3\.8 or later")
         with refusal if card in refused else nullcontext():
             choose(monkeypatch, [])
-
-
-@pytest.mark.parametrize("recipe", ["nvfp4", "bf16"])
-def test_a_model_on_the_kernels_is_aligned_and_near_the_reference(monkeypatch, recipe):
-    monkeypatch.setattr("megatron_fp4.weights.load.choose_kernels", lambda _: None)
-    small = ("model.layers=1", "model.vocab_size=16", "model.experts=2", "rollout.max_new_tokens=2")
-    config, found = tiny_config(*small, f"precision.recipe={recipe}"), []
-    for path in (KernelPath.BF16_CORES, KernelPath.REFERENCE):
-        with using_path(path):
-            learner, sampler = trainer_for(config)
-            if path is KernelPath.BF16_CORES:
-                rollouts = sampler.generate(random_requests([3, 5], vocabulary=16))
-            scores = backward(learner, rollouts)
-            assert same_bits(rollouts, scores) or path is KernelPath.REFERENCE
-            found.append(torch.cat([p.main_grad.flatten() for p in learner.policy.parameters()]))
-    assert relative_error(*found) < (0.3 if recipe == "nvfp4" else 0.03)

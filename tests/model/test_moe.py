@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,13 @@ import torch.nn.functional as F
 from megatron_fp4.errors import UserError
 from megatron_fp4_kernels.formats.nvfp4 import quantize_reference, unpack_reference
 from tests.support.models import policy_for
-from tests.support.numbers import DEVICE, assert_gradients_match, randn, relative_error, wide
+from tests.support.numbers import (
+    DEVICE,
+    assert_gradients_match,
+    float64_leaf,
+    randn,
+    relative_error,
+)
 from tests.support.runs import tiny_config
 
 
@@ -18,7 +26,7 @@ def straight_through(x, value):
 
 
 def dense_moe(x, router, first, second, activation):
-    """Every expert on every token, in float64, rounded to BF16 where the layer rounds."""
+    """Run every expert on every token in float64, rounding to BF16 where the layer does."""
 
     def rounded(tensor):
         return straight_through(tensor, tensor.bfloat16().double())
@@ -35,19 +43,26 @@ def fake_quantize(x):
 
 
 def layer_and_leaves(*settings):
-    moe = policy_for(tiny_config(*settings), trainable=True).decoder.layers[0].mlp
+    """Return a function that runs an MoE layer, its module, its inputs, and float64 copies."""
+    policy = policy_for(tiny_config(*settings), trainable=True)
+    moe = policy.moe_blocks[0]
     inputs = [
         randn(24, 64).requires_grad_(),
         moe.router.weight,
         moe.gate_up.weight,
         moe.down.weight,
     ]
-    return moe, inputs, [wide(tensor) for tensor in inputs]
+    return (
+        partial(moe, context=policy.moe_context()),
+        moe,
+        inputs,
+        [float64_leaf(tensor) for tensor in inputs],
+    )
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-w4a16", "bf16"])
 def test_values_and_straight_through_gradients_agree_with_float64(recipe):
-    moe, inputs, leaves = layer_and_leaves(f"precision.recipe={recipe}")
+    run, moe, inputs, leaves = layer_and_leaves(f"precision.recipe={recipe}")
     matrices = [
         leaf if p.packed is None else straight_through(leaf, exact(p.packed.load()).view_as(leaf))
         for leaf, p in zip(leaves[2:], (moe.gate_up, moe.down), strict=True)
@@ -55,18 +70,18 @@ def test_values_and_straight_through_gradients_agree_with_float64(recipe):
     expected = dense_moe(
         *leaves[:2], *matrices, fake_quantize if recipe == "nvfp4" else lambda x: x
     )
-    out = moe(inputs[0])
+    out = run(inputs[0])
     assert relative_error(out, expected) < 2**-8
     assert_gradients_match(out, inputs, expected, leaves, 1e-2)
 
 
-def test_the_backward_on_original_operands_is_nearer_to_bf16s_gradient():
+def test_the_original_backward_is_nearer_the_bf16_gradient_than_the_dequantized():
     errors = []
     for backward in ("original", "dequantized"):
         torch.manual_seed(0)
-        moe, inputs, leaves = layer_and_leaves(f"precision.backward={backward}")
+        run, _, inputs, leaves = layer_and_leaves(f"precision.backward={backward}")
         grad = randn(24, 64)
-        actual = torch.autograd.grad(moe(inputs[0]), inputs, grad)
+        actual = torch.autograd.grad(run(inputs[0]), inputs, grad)
         wanted = torch.autograd.grad(dense_moe(*leaves, lambda x: x), leaves, grad.double())
         errors.append([relative_error(*pair) for pair in zip(actual, wanted, strict=True)])
     assert all(original < dequantized < 0.4 for original, dequantized in zip(*errors, strict=True))
@@ -78,8 +93,8 @@ def test_the_fp8_backward_changes_no_output_and_rounds_gradients_by_a_few_percen
     for backward in ("dequantized", "fp8"):
         torch.manual_seed(0)
         settings = (f"precision.recipe={recipe}", f"precision.backward={backward}")
-        moe, inputs, _ = layer_and_leaves(*settings)
-        out = moe(inputs[0])
+        run, _, inputs, _ = layer_and_leaves(*settings)
+        out = run(inputs[0])
         found.append((out, *torch.autograd.grad(out, inputs, randn(24, 64))))
     out, x, router, gate_up, down = (relative_error(*pair) for pair in zip(*found, strict=True))
     assert out == down == 0

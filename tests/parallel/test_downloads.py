@@ -5,7 +5,8 @@ import pytest
 import torch.distributed as dist
 
 from megatron_fp4 import UserError
-from megatron_fp4.data import hub, load_tokenizer
+from megatron_fp4.chat import load_tokenizer
+from megatron_fp4.data import hub
 from megatron_fp4.parallel import world
 from megatron_fp4.weights.source import find_model
 from tests.support.runs import tiny_config
@@ -13,14 +14,14 @@ from tests.support.runs import tiny_config
 
 @pytest.fixture
 def as_rank(monkeypatch):
-    """Plays the ranks of one job in turn, rank 0 first."""
+    """Return a function that makes this process act as a given rank of a four-rank job."""
     store = dist.HashStore()
     monkeypatch.setattr(world, "_job_store", lambda: store)
     monkeypatch.setenv("WORLD_SIZE", "4")
     return lambda rank: monkeypatch.setenv("RANK", str(rank))
 
 
-def test_rank_0_alone_asks_for_a_model_unless_its_cache_is_not_shared(
+def test_only_rank_0_downloads_a_model_unless_the_cache_is_not_shared(
     as_rank, monkeypatch, tmp_path
 ):
     asked = []
@@ -41,7 +42,7 @@ def test_rank_0_alone_asks_for_a_model_unless_its_cache_is_not_shared(
     assert asked == [("0", "config.json"), ("0", "model.safetensors"), ("2", "model.safetensors")]
 
 
-def test_so_it_does_for_a_tokenizer(as_rank, monkeypatch, tmp_path):
+def test_only_rank_0_downloads_a_tokenizer(as_rank, monkeypatch, tmp_path):
     load_tokenizer("digits").save(tmp_path)
     asked = []
     monkeypatch.setattr(
@@ -53,7 +54,7 @@ def test_so_it_does_for_a_tokenizer(as_rank, monkeypatch, tmp_path):
     assert asked == [("owner/model",)]
 
 
-def test_the_ranks_share_a_data_sets_revision_and_rank_0s_error(as_rank, monkeypatch, tmp_path):
+def test_all_ranks_get_the_data_set_revision_or_the_error_of_rank_0(as_rank, monkeypatch, tmp_path):
     def download(spec):
         assert os.environ["RANK"] == "0"
         if spec == "owner/missing":

@@ -22,7 +22,7 @@ def one_rank(tmp_path_factory):
     [(2, ["1,1,1", "2,1,1", "1,2,1", "1,1,2", "2,2,1"]), (4, ["4,4,1", "2,4,1", "2,2,2"])],
     ids=["2-ranks", "4-ranks"],
 )
-def test_every_layout_gives_one_ranks_tokens_bits_and_gradients(one_rank, ranks, tp_ep_pp):
+def test_every_layout_matches_one_rank_in_tokens_logprobs_and_gradients(one_rank, ranks, tp_ep_pp):
     output = run_ranks(ranks, "tests.support.layouts", one_rank, *tp_ep_pp).stdout
     assert [layout for layout in tp_ep_pp if f"equal at {layout}" in output] == tp_ep_pp
 

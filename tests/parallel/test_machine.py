@@ -17,7 +17,7 @@ OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040).
 
 @pytest.fixture
 def variables(monkeypatch, tmp_path):
-    """An environment that holds nothing, and a temporary folder of the test's own."""
+    """Give `machine` an empty environment and a fresh temporary folder."""
     monkeypatch.setattr(machine, "os", SimpleNamespace(environ={}, getuid=os.getuid))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return machine.os.environ
@@ -33,7 +33,7 @@ def variables(monkeypatch, tmp_path):
         ({"SLURM_GPUS_ON_NODE": "0"}, False, None),
     ],
 )
-def test_a_gpu_job_is_refused_with_torchs_reason(
+def test_a_gpu_job_that_sees_no_gpu_is_refused_with_the_reason_from_torch(
     monkeypatch, variables, settings, has_card, evidence
 ):
     def init():
@@ -95,14 +95,14 @@ def test_tritons_cache_is_a_private_local_folder(variables, tmp_path):
         ),
     ],
 )
-def test_a_default_holds_until_the_user_sets_another(variables, settings, name, expected):
+def test_gpu_defaults_do_not_override_the_users_variables(variables, settings, name, expected):
     variables |= settings
     machine.set_gpu_defaults()
     assert variables.get(name) == expected
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [(None, "ib0"), ("eth7", "eth7")])
-def test_a_first_node_whose_name_is_loopback_listens_where_the_last_reaches_it(
+def test_gloo_avoids_loopback_when_the_master_name_resolves_to_it(
     monkeypatch, variables, chosen, expected
 ):
     """The routes are made up, and no socket is opened."""
@@ -115,7 +115,7 @@ def test_a_first_node_whose_name_is_loopback_listens_where_the_last_reaches_it(
         addresses = {"lo": "127.0.0.1", "docker0": "198.51.100.1", "ib0": own}
         interfaces = {name: [SimpleNamespace(address=value)] for name, value in addresses.items()}
         monkeypatch.setattr(machine.psutil, "net_if_addrs", interfaces.copy)
-        monkeypatch.setattr(machine, "_own_address_towards", routes.__getitem__)
+        monkeypatch.setattr(machine, "_local_address_towards", routes.__getitem__)
         variables.clear()
         variables |= {"MASTER_ADDR": "first"} | ({"GLOO_SOCKET_IFNAME": chosen} if chosen else {})
         machine.choose_gloo_interface(store, is_last_rank=index == 0)
@@ -140,7 +140,7 @@ def test_every_process_group_gets_the_long_timeout(monkeypatch, setting, minutes
 
 
 @pytest.mark.parametrize("setting", ["2h", "0", "-5", "9" * 30])
-def test_a_timeout_that_is_no_number_of_minutes_is_refused(variables, setting):
+def test_an_invalid_timeout_is_refused(variables, setting):
     variables["MEGATRON_FP4_TIMEOUT_MINUTES"] = setting
     with pytest.raises(UserError, match="whole number"):
         machine.timeout()
