@@ -1,1 +1,1 @@
-"""BF16 and NVFP4 checkpoints for serving."""
+"""Export a model as a BF16 or NVFP4 Hugging Face folder, for serving."""

@@ -1,4 +1,4 @@
-"""The export's folder, which appears whole or not at all."""
+"""Create an export's folder atomically, so that it appears complete or not at all."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +11,20 @@ from megatron_fp4.errors import UserError
 
 @contextmanager
 def new_folder(output: Path) -> Iterator[Path]:
-    """Yield a hidden draft beside `output`, and rename it once all of it is on the disk."""
+    """Yield a hidden folder beside `output`. When the block ends, sync it and rename it."""
     try:
         target = output.expanduser().resolve()
         _check_unused(target)
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(UNFINISHED, f".{target.name}.", target.parent) as private:
-            # A folder of its own gets the user's usual permissions.
-            draft = Path(private) / target.name
-            draft.mkdir()
-            yield draft
-            for path in (*draft.iterdir(), draft):
+            # The temporary directory has mode 0700, but a subfolder follows the user's umask.
+            staging = Path(private) / target.name
+            staging.mkdir()
+            yield staging
+            for path in (*staging.iterdir(), staging):
                 sync(path)
-            # The system refuses this if anything has appeared in the target meanwhile.
-            draft.rename(target)
+            # The rename fails if anything has appeared in the target meanwhile.
+            staging.rename(target)
     except UserError:
         raise
     except Exception as error:

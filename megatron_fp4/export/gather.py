@@ -1,4 +1,4 @@
-"""Bring a model's weights to rank 0's host memory, whole and one at a time."""
+"""Gather a sharded model's weights into rank 0's host memory, one parameter at a time."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_fp4.families.parameters import Parameter
-from megatron_fp4.model.experts import ExpertProjection
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.parallel import world
 from megatron_fp4.weights.shards import Shard, shards_of
@@ -15,27 +14,31 @@ from megatron_fp4_kernels.formats.nvfp4 import Quantized
 
 
 def gather_weights(policy: Policy) -> Iterator[tuple[Parameter, Tensor | Quantized]]:
-    """Every parameter with its values, on rank 0. The other ranks must exhaust this too.
+    """Yield every parameter with its unsharded values on rank 0. Other ranks must exhaust this.
 
-    Packed experts come as they are, their matrices one below the other.
+    NVFP4 experts come in their packed form, with their matrices concatenated along the rows.
     """
     shards = {shard.parameter.name: shard for shard in shards_of(policy)}
     first_rows = world.gather({name: shard.rows.start for name, shard in shards.items()})
     hosts = world.new_host_group()
     for name, parameter in policy.architecture.parameters.items():
-        # Of the ranks that hold the same rows, one is enough.
+        # Keep one rank for each shard, by its first row. The others hold replicas.
         holders = {held[name]: rank for rank, held in enumerate(first_rows) if name in held}
         if world.rank() == 0:
             ranks = [holders[row] for row in sorted(holders)]
-            shares = [_receive(rank, hosts) if rank else _share(shards[name]) for rank in ranks]
-            yield parameter, _join(shares)
+            pieces_by_rank = [
+                _receive(rank, hosts) if rank else _local_tensors(shards[name]) for rank in ranks
+            ]
+            yield parameter, _join(pieces_by_rank)
         elif world.rank() in holders.values():
-            dist.send_object_list([_share(shards[name])], 0, hosts)
+            dist.send_object_list([_local_tensors(shards[name])], 0, hosts)
+    # A rank with nothing to send would otherwise close the group while others still connect to it.
+    world.barrier()
     dist.destroy_process_group(hosts)
 
 
-def _share(shard: Shard) -> list[Tensor]:
-    if isinstance(shard.module, ExpertProjection) and shard.module.packed is not None:
+def _local_tensors(shard: Shard) -> list[Tensor]:
+    if shard.module.packed is not None:
         rows = shard.module.packed.load()
         # Pickle cannot carry FP8 tensors.
         return [rows.codes.cpu(), rows.scales.view(torch.uint8).cpu(), rows.global_scale.cpu()]
@@ -48,8 +51,8 @@ def _receive(rank: int, group: dist.ProcessGroup) -> list[Tensor]:
     return message[0]
 
 
-def _join(shares: list[list[Tensor]]) -> Tensor | Quantized:
-    parts = [torch.cat(pieces) for pieces in zip(*shares, strict=True)]
+def _join(pieces_by_rank: list[list[Tensor]]) -> Tensor | Quantized:
+    parts = [torch.cat(pieces) for pieces in zip(*pieces_by_rank, strict=True)]
     if len(parts) == 1:
         return parts[0]
     codes, scales, global_scale = parts

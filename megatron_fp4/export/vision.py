@@ -1,6 +1,9 @@
-"""Carry a multimodal model's vision tower, which is never loaded, over to its export."""
+"""A multimodal model's vision tower and processor files, which training never loads or saves."""
 
+import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
@@ -10,26 +13,51 @@ from megatron_fp4.terminal import say, warn
 from megatron_fp4.weights.hf.files import SafetensorsFolder
 from megatron_fp4.weights.source import ModelSource, find_model
 
+# The settings of the image processor, of the video processor, and of both together.
+_PROCESSOR_FILES = "*processor_config.json"
 
-def vision_tensors(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
-    """The tower's tensors as the original has them. A checkpoint holds none itself."""
+
+@dataclass(frozen=True)
+class VisionTower:
+    """The tensors and the processor files that an export copies from the original model."""
+
+    weights: SafetensorsFolder
+    names: list[str]
+    processor_files: list[Path]
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self.weights.read(name)) for name in self.names)
+
+    def copy_processor_to(self, folder: Path) -> None:
+        for file in self.processor_files:
+            shutil.copyfile(file, folder / file.name)
+
+
+def find_vision_tower(source: ModelSource) -> VisionTower | None:
+    """Return the original model's vision tower, or None if the export can only be a text model."""
     if "vision_config" not in source.hf_config:
-        return
+        return None
     try:
         original = _original(source)
-        tensors = SafetensorsFolder(original.weights_folder())
-        names = [n for n in tensors.files if n.startswith(source.architecture.vision_prefixes)]
+        weights = SafetensorsFolder(original.weights_folder())
+        names = [n for n in weights.files if n.startswith(source.architecture.vision_prefixes)]
         if not names:
-            raise UserError(f"{original.config.path} has none.")
+            raise UserError(f"{original.config.path} has no vision tensors.")
     except UserError as error:
-        warn(f"The export lacks the vision tower, so load it as a text model. {error}")
-        return
+        warn(f"The vision tower was not found, so the export is the text model alone. {error}")
+        return None
     say(f"Copying the vision tower from {original.config.path}")
-    yield from ((name, tensors.read(name)) for name in names)
+    assert original.folder is not None
+    if not (processor_files := sorted(original.folder.glob(_PROCESSOR_FILES))):
+        warn(
+            f"{original.config.path} has no preprocessor_config.json, which a server needs. "
+            f"Copy the published model's {_PROCESSOR_FILES} into the export."
+        )
+    return VisionTower(weights, names, processor_files)
 
 
 def _original(source: ModelSource) -> ModelSource:
-    """The Hugging Face model that a run, or a chain of runs, started from."""
+    """Return the Hugging Face model that a run, or a chain of runs, started from."""
     seen = set()
     while source.folder is not None and source.is_checkpoint and source.folder not in seen:
         seen.add(source.folder)

@@ -1,1 +1,1 @@
-"""Where a model's weights come from and go to. Each format's reader is beside its writer."""
+"""Loading and saving weights: random ones, Hugging Face folders and a run's checkpoints."""

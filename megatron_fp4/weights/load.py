@@ -1,4 +1,4 @@
-"""Build this rank's share of a model and fill it."""
+"""Build this rank's shard of a model, and load its weights."""
 
 from typing import Protocol
 
@@ -7,13 +7,13 @@ from torch import Tensor
 
 from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import UserError
-from megatron_fp4.families.hf_config import surprises, text_model
+from megatron_fp4.families.hf_config import config_warnings, text_model
 from megatron_fp4.families.parameters import Parameter
-from megatron_fp4.model.experts import ExpertProjection
 from megatron_fp4.model.kernel_choice import choose_kernels
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.parallel import world
 from megatron_fp4.plan.advice import explaining_out_of_memory
+from megatron_fp4.plan.reference import about_reference, reference_config
 from megatron_fp4.plan.residence import Residence, residences
 from megatron_fp4.plan.rollout_ep import choose_rollout_ep
 from megatron_fp4.terminal import say, warn
@@ -22,21 +22,22 @@ from megatron_fp4.weights.hf.reader import HFWeights
 from megatron_fp4.weights.random import RandomWeights
 from megatron_fp4.weights.shards import Shard, shards_of
 from megatron_fp4.weights.source import ModelSource
+from megatron_fp4.weights.spread import spread_in_cells
 from megatron_fp4_kernels.formats.nvfp4 import Quantized
 
 
 class WeightSource(Protocol):
-    """Random weights, a Hugging Face folder or a checkpoint."""
+    """A source of weights: random ones, a Hugging Face folder or a checkpoint."""
 
     def read(self, parameter: Parameter, rows: slice) -> Tensor | Quantized:
-        """Rows `rows` of the whole `parameter`; fewer where the rest is padding.
+        """Read `rows` of the whole `parameter`, without those in the vocabulary's padding.
 
-        Experts that are stored in NVFP4 come as they are, their matrices one below the other.
+        Experts that are stored in NVFP4 are returned in NVFP4, as [experts * N, K].
         """
 
 
 def load_policy(source: ModelSource, config: Config, *, trainable: bool) -> Policy:
-    """This rank's share of the model in `source`. Every rank must call this.
+    """Build and load this rank's shard of the model in `source`. Every rank must call this.
 
     NVFP4 experts that are not trained keep only their packed copy on the device.
     """
@@ -44,31 +45,62 @@ def load_policy(source: ModelSource, config: Config, *, trainable: bool) -> Poli
     architecture.check(config.precision)
     architecture.check_layout(config.parallel, world.size())
     residence = residences(architecture, config, trainable)
-    for sentence in surprises(text_model(source.hf_config)):
+    for sentence in config_warnings(text_model(source.hf_config)):
         warn(sentence)
     if not architecture.shares_prefixes:
         say(
             "Delta-net layers cannot share a prefix. The prefix cache, pages kept between turns "
             "and the learner's shared prompt are off, so every sequence computes its own prompt."
         )
-    weights = _weights_of(source, config)
+    weights = _open_weights(source, config)
     with explaining_out_of_memory("loading", config):
         world.start(config.parallel)
         if source.is_checkpoint:
             _check_ranks_agree(source)
         rollout_ep = choose_rollout_ep(
-            architecture, config, world.size(), _card_bytes(), trainable=trainable
+            architecture, config, world.size(), world.smallest_gpu_bytes(), trainable=trainable
         )
         choose_kernels(architecture)
         policy = Policy(architecture, config)
         policy.rollout_ep = rollout_ep
         for shard in shards_of(policy):
             _fill(shard, weights.read(shard.parameter, shard.rows))
-            _settle(shard, residence[shard.parameter.name])
+            if residence[shard.parameter.name] is Residence.TRAINED:
+                spread_in_cells(shard, config.run.seed)
+            _place(shard, residence[shard.parameter.name])
     return policy
 
 
-def _weights_of(source: ModelSource, config: Config) -> WeightSource:
+def load_reference(source: ModelSource, config: Config, policy: Policy) -> Policy:
+    """Load the frozen reference of `policy`, with a head that TP divides at the same tokens."""
+    architecture = source.architecture
+    config = reference_config(architecture, config, world.size())
+    residence = residences(architecture, config, trainable=False)
+    has_codes = False
+    with about_reference(config), explaining_out_of_memory("reference", config):
+        weights = _open_weights(source, config)
+        if source.is_checkpoint:
+            _check_ranks_agree(source)
+        choose_kernels(architecture)
+        reference = Policy(architecture, config, policy.architecture.vocab_size)
+        for shard in shards_of(reference):
+            _fill(shard, values := weights.read(shard.parameter, shard.rows))
+            _place(shard, residence[shard.parameter.name])
+            has_codes |= isinstance(values, Quantized)
+    if config.reference.path is None and architecture == policy.architecture:
+        # Earlier releases rounded a delta-net's FP32 weights to BF16. A run that one of them began
+        # goes on in BF16, and its reference must not change either.
+        for frozen, trained in zip(shards_of(reference), shards_of(policy), strict=True):
+            frozen.module.cast(trained.weight.dtype)
+    if any(world.gather(has_codes)) and config.reference.recipe == "bf16":
+        warn(
+            "The reference's experts are stored in NVFP4, so in BF16 they still have its rounding. "
+            "To follow the original model, set reference.path to its BF16 version."
+        )
+    return reference
+
+
+def _open_weights(source: ModelSource, config: Config) -> WeightSource:
     if source.folder is None:
         return RandomWeights(source.config, config.run.seed)
     if source.is_checkpoint:
@@ -76,15 +108,8 @@ def _weights_of(source: ModelSource, config: Config) -> WeightSource:
     return HFWeights(source.weights_folder(), source.architecture)
 
 
-def _card_bytes() -> int | None:
-    """The memory of the job's smallest card, so that all ranks plan alike. A CPU has no limit."""
-    if not torch.cuda.is_available():
-        return None
-    return min(world.gather(torch.cuda.get_device_properties(world.device()).total_memory))
-
-
 def _check_ranks_agree(source: ModelSource) -> None:
-    """A run that is still training may publish a checkpoint while the ranks look for its newest."""
+    """Refuse ranks that found different checkpoints, as they can while the run is still saving."""
     assert source.folder is not None
     if len(found := sorted(set(world.gather(source.folder.name)))) > 1:
         raise UserError(
@@ -93,21 +118,17 @@ def _check_ranks_agree(source: ModelSource) -> None:
         )
 
 
-@torch.no_grad()
-def _fill(shard: Shard, rows: Tensor | Quantized) -> None:
-    if isinstance(shard.module, ExpertProjection):
-        shard.module.fill(rows)
-        return
-    assert isinstance(rows, Tensor)
-    shard.weight[: len(rows)] = rows
-    shard.weight[len(rows) :] = 0
+def _fill(shard: Shard, values: Tensor | Quantized) -> None:
+    if shard.parameter.keeps_fp32 and isinstance(values, Tensor) and values.dtype == torch.float32:
+        shard.module.cast(torch.float32)
+    shard.module.fill(values)
 
 
-def _settle(shard: Shard, residence: Residence) -> None:
+def _place(shard: Shard, residence: Residence) -> None:
+    """Freeze the parameter if it is not trained, and take it off the device if that is planned."""
     shard.weight.requires_grad_(residence is Residence.TRAINED)
     if residence.is_on_card:
         return
-    assert isinstance(shard.module, ExpertProjection)
     # Only the first replica writes checkpoints.
     if residence is Residence.HOST and shard.replica == 0:
         shard.module.move_to_host()

@@ -1,12 +1,13 @@
-"""Find what `model.path` names, and read its shape and tokenizer. This needs no torch."""
+"""Resolve `model.path`, and read the model's config and tokenizer. This imports no torch."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from megatron_fp4.config.loading import RUN_CONFIG
+from megatron_fp4.chat import Tokenizer, load_tokenizer
+from megatron_fp4.config.loading import EXPORT_PRECISION, RUN_CONFIG, load_config
 from megatron_fp4.config.model import ModelConfig
-from megatron_fp4.data import Tokenizer, load_tokenizer
+from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import UserError
 from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.families.hf_config import HFConfig, text_model, with_text_keys
@@ -16,17 +17,18 @@ from megatron_fp4.weights.checkpoint.folder import is_checkpoint, list_checkpoin
 from megatron_fp4.weights.hf.configs import (
     GENERATION_CONFIG,
     MODEL_CONFIG,
-    check_quantization,
+    QUANTIZATION_CONFIG,
     read_json,
     write_json,
 )
+from megatron_fp4.weights.hf.quantization import check_quantization
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model")
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Where a model comes from. `folder` holds its config.json, and is None for a random one."""
+    """The origin of a model. `folder` holds its config.json, and is None for a random model."""
 
     config: ModelConfig
     folder: Path | None
@@ -47,12 +49,13 @@ class ModelSource:
     @cached_property
     def architecture(self) -> Architecture:
         architecture = architecture_of(self.hf_config)
-        check_quantization(self.hf_config)
+        if not self.is_checkpoint:  # A checkpoint keeps the config.json of its run's first model.
+            check_quantization(architecture, self.hf_config, self._read(QUANTIZATION_CONFIG))
         return architecture
 
     @cached_property
     def has_tokenizer(self) -> bool:
-        """A folder with weights alone still serves prompts that are given as ids."""
+        """Whether there is a tokenizer. Without one, prompts must be given as token ids."""
         if self.config.tokenizer or self.folder is None:
             return True
         return any((self.folder / name).exists() for name in _TOKENIZER_FILES)
@@ -64,7 +67,7 @@ class ModelSource:
 
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:
-        """The ids that end a response. No other generation setting of the model is inherited."""
+        """The token ids that end a response. No other generation setting is inherited."""
         ids: list[int | None] = list(self.tokenizer.eos_ids) if self.has_tokenizer else []
         if self.folder is not None:
             for settings in (self.hf_config, text_model(self.hf_config), self._generation_config):
@@ -75,12 +78,16 @@ class ModelSource:
 
     @cached_property
     def _generation_config(self) -> HFConfig:
-        if self.folder is None or not (self.folder / GENERATION_CONFIG).exists():
+        return self._read(GENERATION_CONFIG)
+
+    def _read(self, name: str) -> HFConfig:
+        """Return the contents of an optional JSON file of the model."""
+        if self.folder is None or not (self.folder / name).exists():
             return {}
-        return read_json(self.folder / GENERATION_CONFIG)
+        return read_json(self.folder / name)
 
     def describe_in(self, folder: Path) -> None:
-        """Write all but the weights, so that `folder` gives the same shape, tokens and EOS ids."""
+        """Write the model's config, generation config and tokenizer into `folder`."""
         generation = self._generation_config
         if self.config.tokenizer and self.eos_ids:
             generation = generation | {"eos_token_id": list(self.eos_ids)}
@@ -91,7 +98,7 @@ class ModelSource:
             self.tokenizer.save(folder)
 
     def weights_folder(self) -> Path:
-        """Where the safetensors are. For a hub name this downloads them."""
+        """Return the folder with the safetensors files, and download them for a hub model."""
         assert self.config.path is not None
         assert self.folder is not None
         if Path(self.config.path).expanduser().is_dir():
@@ -100,17 +107,17 @@ class ModelSource:
 
 
 def find_model(config: ModelConfig) -> ModelSource:
-    """Resolve `model.path`. Of a hub model, this downloads all but the weights."""
+    """Resolve `model.path`. For a hub model, this downloads everything but the weights."""
     if config.path is None:
         return ModelSource(config, None)
     folder = Path(config.path).expanduser()
     if not folder.is_dir():
-        if config.path.startswith((".", "/", "~")) or config.path.count("/") != 1:
+        if not _is_hub_name(config.path):
             raise UserError(
                 f"model.path={config.path} is not a folder. "
                 "Give a Hugging Face folder, a run.dir or a hub name such as owner/model."
             )
-        folder = download_model("model.path", config.path, SMALL_FILES)
+        folder = download_model("model.path", config.path, [*SMALL_FILES, EXPORT_PRECISION])
     elif checkpoints := list_checkpoints(folder):
         return open_checkpoint(config, checkpoints[-1])
     elif is_checkpoint(folder):
@@ -124,6 +131,27 @@ def find_model(config: ModelConfig) -> ModelSource:
 
 
 def open_checkpoint(config: ModelConfig, folder: Path) -> ModelSource:
-    """The model in the checkpoint `folder`, once its files match its manifest."""
+    """Check the checkpoint in `folder` against its manifest, and return it as a model source."""
     verify(folder)
     return ModelSource(config, folder)
+
+
+def with_hub_precision(config: Config, *, resumes: bool = False) -> Config:
+    """If `model.path` names an export on the hub, default `precision.*` to its precision.yaml.
+
+    `load_config` does this for a folder, but downloads nothing. If the command `resumes` the run in
+    `run.dir`, the defaults come from that run's checkpoint, so that the hub is not needed.
+    """
+    if config.model.path is None or not _is_hub_name(config.model.path):
+        return config
+    is_resumed = resumes and list_checkpoints(config.run.dir)
+    folder = config.run.dir if is_resumed else find_model(config.model).folder
+    given = config.precision.model_dump(exclude_unset=True)
+    overrides = [f"precision.{key}={value}" for key, value in given.items()]
+    precision = load_config(None, [f"model.path={folder}", *overrides]).precision
+    return config.model_copy(update={"precision": precision})
+
+
+def _is_hub_name(path: str) -> bool:
+    has_the_form = path.count("/") == 1 and not path.startswith((".", "/", "~"))
+    return has_the_form and not Path(path).is_dir()

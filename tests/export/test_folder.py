@@ -18,18 +18,18 @@ def export_to(output):
 
 
 def test_the_command_fills_an_empty_folder_with_files_that_others_can_read(tmp_path):
-    import_megatron()  # It needs a real standard error, which the runner replaces.
+    import_megatron()  # The import needs the real stderr, which CliRunner replaces.
     (tmp_path / "export").mkdir()
     options = ["--format=nvfp4", f"--output={tmp_path / 'export'}", "--calibration-rows=2"]
     result = CliRunner().invoke(app, ["export", *TINY, *options], catch_exceptions=False)
-    assert result.exit_code == 0 and "Calibrating on 2 rows" in result.stderr
+    assert result.exit_code == 0 and "Calibrating on 2 responses" in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["export"]
     (usual := tmp_path / "usual").touch()
     assert {path.stat().st_mode for path in tmp_path.glob("export/*")} == {usual.stat().st_mode}
 
 
 @pytest.mark.parametrize("output", [".", "notes.txt", "notes.txt/export"])
-def test_what_exists_is_left_alone(tmp_path, output):
+def test_an_output_that_already_exists_is_refused_and_unchanged(tmp_path, output):
     (notes := tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="--output"):
         export_to(tmp_path / output)
@@ -42,13 +42,13 @@ def test_the_working_directory_is_not_replaced(tmp_path, monkeypatch):
         export_to(tmp_path)
 
 
-def test_a_folder_that_fills_meanwhile_is_left_alone(tmp_path):
+def test_an_output_that_appears_during_the_export_is_not_overwritten(tmp_path):
     with pytest.raises(UserError, match="Cannot write"), folder.new_folder(tmp_path / "export"):
         (tmp_path / "export" / "mine").mkdir(parents=True)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["export", "mine"]
 
 
-def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
+def test_a_full_disk_leaves_no_partial_export(tmp_path, monkeypatch):
     def fill_disk(_tensors, path, _metadata):
         path.write_bytes(b"half")
         raise SafetensorError("I/O error: No space left on device (os error 28)")

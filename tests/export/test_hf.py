@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from megatron_fp4.data import load_tokenizer
+from megatron_fp4.chat import load_tokenizer
 from megatron_fp4.export.command import export_model
 from megatron_fp4.learner.forward import score
 from megatron_fp4.weights.hf import files
@@ -61,7 +61,7 @@ def test_a_random_model_computes_the_same_in_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["hf", "nvfp4"])
-def test_the_tokenizer_template_and_generation_config_come_along(format, tmp_path):
+def test_an_export_keeps_the_tokenizer_chat_template_and_generation_config(format, tmp_path):
     model = save_hf_model(tmp_path / "model", "qwen")
     load_tokenizer("bytes").save(model)
     (model / "chat_template.jinja").write_text("<{{ messages[0].content }}>")

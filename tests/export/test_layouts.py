@@ -10,7 +10,9 @@ def contents(root):
     return {path.relative_to(root): path.read_bytes() for path in root.glob("*/*")}
 
 
-def test_every_layout_writes_the_same_bytes_and_stages_stay_tied(tmp_path, monkeypatch):
+def test_every_layout_exports_the_same_bytes_and_tied_embeddings_stay_equal_under_pp(
+    tmp_path, monkeypatch
+):
     models = tmp_path / "models"
     for family in ("qwen", "granite"):
         save_hf_model(models / family, family)

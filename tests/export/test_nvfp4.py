@@ -1,10 +1,10 @@
-"""The NVFP4 export's scales, and its way back in as `model.path`."""
+"""The NVFP4 export's scales, and loading that export as `model.path`."""
 
 import pytest
 import torch
 
 from megatron_fp4 import UserError
-from megatron_fp4.training.grpo import train
+from megatron_fp4.training.algorithms.grpo import train
 from tests.support.exports import export
 from tests.support.hf_models import (
     edit_tensors,
@@ -32,14 +32,14 @@ def qwen(tmp_path):
         ("granite", "precision.bf16_first_layers=1"),
     ],
 )
-def test_an_export_scores_the_same_bits_with_no_settings(family, precision, tmp_path):
+def test_an_export_loaded_without_settings_gives_the_original_logprobs(family, precision, tmp_path):
     model = save_hf_model(tmp_path / "model", family)
     output = export(model, "nvfp4", tmp_path / "export", precision)
     assert logprobs_of(output) == logprobs_of(model, precision)
     assert logprobs_of(output, "precision.recipe=bf16") != logprobs_of(output)
 
 
-def test_a_trained_run_exports_its_own_bits_and_calibrates_on_its_own_data(qwen, tmp_path, capfd):
+def test_a_runs_export_keeps_its_logprobs(qwen, tmp_path):
     prompts = write_rows(tmp_path / "riddles.jsonl", [{"prompt": "why?", "answer": "so"}] * 3)
     run, kept = tmp_path / "run", "precision.bf16_last_layers=1"
     settings = (f"data.train={prompts}", f"run.dir={run}", "run.steps=2", "optim.lr=0.03")
@@ -48,14 +48,12 @@ def test_a_trained_run_exports_its_own_bits_and_calibrates_on_its_own_data(qwen,
     assert trained != logprobs_of(qwen, kept)
     for format in ("hf", "nvfp4"):
         assert logprobs_of(export(run, format, tmp_path / format)) == trained
-    assert "Calibrating on 3 rows of riddles (18 tokens)" in capfd.readouterr().err
 
 
 def test_a_bf16_model_is_quantised_with_a_warning(qwen, tmp_path, capfd):
     output = export(qwen, "nvfp4", tmp_path / "export", "precision.recipe=bf16")
     assert logprobs_of(output) == logprobs_of(qwen, "precision.recipe=nvfp4")
-    warnings = capfd.readouterr().err
-    assert "will score differently" in warnings and "data.train is not set" in warnings
+    assert "will score differently" in capfd.readouterr().err
 
 
 def test_an_nvfp4_export_turns_back_into_bf16(qwen, tmp_path):
@@ -66,7 +64,7 @@ def test_an_nvfp4_export_turns_back_into_bf16(qwen, tmp_path):
     assert 0.05 < (found - original).norm() / original.norm() < 0.12
 
 
-def test_gate_and_up_share_the_larger_ones_outer_scale(qwen, tmp_path):
+def test_gate_and_up_share_the_larger_of_their_global_scales(qwen, tmp_path):
     gate, up = (torch.full((32, 64), value, dtype=torch.bfloat16) for value in (0.01, 0.1))
     edit_tensors(qwen, {f"{EXPERT}.gate_proj.weight": gate, f"{EXPERT}.up_proj.weight": up})
     tensors = read_tensors(export(qwen, "nvfp4", tmp_path / "export"))

@@ -1,1 +1,1 @@
-"""A run's checkpoints, which look the same at every parallel layout."""
+"""A run's checkpoints. They hold the same tensors at every parallel layout."""

@@ -1,4 +1,4 @@
-"""A checkpoint's folder: where it is, and whether it is whole. This needs no torch."""
+"""Find checkpoint folders and check their integrity. This imports no torch."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ def checkpoint_folder(run_dir: Path, step: int) -> Path:
 
 
 def list_checkpoints(run_dir: Path) -> list[Path]:
-    """A run's checkpoints, oldest first. A save gets its name only once it is complete."""
+    """List a run's complete checkpoints, oldest first. An unfinished save has another name."""
     folders = (run_dir / CHECKPOINTS).glob("step-*")
     named = [folder for folder in folders if re.fullmatch(r"step-[0-9]+", folder.name)]
     return sorted(named, key=lambda folder: int(folder.name.removeprefix("step-")))
@@ -30,6 +30,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def write_manifest(folder: Path) -> None:
+    """Record the format version, and the checksum or size of every file in `folder`."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     files = {str(path.relative_to(folder)): _fingerprint(path) for path in paths}
     manifest = {"format_version": FORMAT_VERSION, "files": files}
@@ -47,13 +48,13 @@ def verify(folder: Path) -> None:
             )
         for name, fingerprint in manifest["files"].items():
             if _fingerprint(folder / name) != fingerprint:
-                raise damaged(folder, f"{name} is not as it was written")
+                raise damaged(folder, f"{name} has changed since it was written")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error
 
 
 def damaged(folder: Path, cause: object) -> UserError:
-    """The error for a damaged checkpoint, which names the one before it if there is one."""
+    """Build the error for a damaged checkpoint. It names the previous one, if there is one."""
     fix = "Restore it from a copy"
     others = list_checkpoints(folder.parent.parent)
     if folder in others[1:]:
@@ -63,7 +64,7 @@ def damaged(folder: Path, cause: object) -> UserError:
 
 
 def _fingerprint(path: Path) -> dict[str, Any]:
-    # Each tensor in a data file has a CRC of its own, which the rank that reads it checks.
+    # Data files are too large to hash. Each tensor in them has a CRC, which its reader checks.
     if path.suffix == ".distcp":
         return {"bytes": path.stat().st_size}
     return {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}

@@ -1,8 +1,9 @@
-"""The weights and the optimizer's state as tensors that look the same at every layout.
+"""Map a rank's weights and optimizer state to ranges of layout-independent checkpoint tensors.
 
-Ranks divide each weight along its first axis, and the optimizer divides what a rank holds of it
-into flat ranges. So each rank's state is one range of the flattened whole, which it writes and
-reads by itself. The vocabulary's padding follows the TP size, is always zero, and is left out.
+Ranks divide each weight along its first axis, and the distributed optimizer divides a rank's shard
+into flat ranges. So a rank's optimizer state for a weight is one contiguous range of the flattened
+weight, which it can write and read without communication. The vocabulary's padding depends on the
+TP size and is always zero, so it is not stored.
 """
 
 from collections.abc import Iterator
@@ -14,16 +15,18 @@ from torch import Tensor
 
 from megatron_fp4.compat.torch_adam import adam_shards
 from megatron_fp4.families.parameters import Parameter
-from megatron_fp4.model.experts import ExpertProjection
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.weights.shards import shards_of
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows from `first` on of the tensor `name`, which has `rows`.
+    """A contiguous range of rows of the checkpoint tensor `name`.
 
-    `data` may run into padding. Of the ranks that hold the same piece, one `is_writer`.
+    data: the values, which may extend into the vocabulary's padding.
+    first: the index of the piece's first row in the whole tensor.
+    rows: the number of rows in the whole tensor.
+    is_writer: true on exactly one of the ranks that hold the same piece.
     """
 
     name: str
@@ -38,27 +41,27 @@ class Piece:
 
 
 def code_names(parameter: Parameter) -> list[str]:
-    """The names of a parameter's NVFP4 codes, block scales and global scales."""
+    """Return the checkpoint keys of a parameter's NVFP4 codes, block scales and global scales."""
     return [f"nvfp4.{part}.{parameter.name}" for part in ("codes", "scales", "outer")]
 
 
 def weight_pieces(policy: Policy) -> Iterator[Piece]:
-    """The weights that this rank writes, and the codes of experts that cannot be quantised anew."""
+    """Yield the weights that this rank writes, with any imported NVFP4 codes still in use."""
     for shard in shards_of(policy):
         if shard.replica > 0 or shard.is_copy:
             continue
         parameter, module = shard.parameter, shard.module
         tensors = {parameter.name: shard.weight}
-        if isinstance(module, ExpertProjection) and (given := module.given_codes()):
-            parts = (given.codes, given.scales.view(torch.uint8), given.global_scale)
+        if imported := module.imported_codes():
+            parts = (imported.codes, imported.scales.view(torch.uint8), imported.global_scale)
             for name, part in zip(code_names(parameter), parts, strict=True):
-                tensors[name] = part.cpu().unflatten(0, (module.shape[0], -1))
+                tensors[name] = part.unflatten(0, (module.shape[0], -1))
         for name, data in tensors.items():
             yield Piece(name, data, shard.rows.start, parameter.shape[0], is_writer=True)
 
 
 def optimizer_pieces(policy: Policy, optimizer: Any) -> Iterator[Piece]:
-    """This rank's flat ranges of the master weights and of Adam's moments."""
+    """Yield this rank's flat ranges of the FP32 master weights and of Adam's moments."""
     shards = {shard.weight: shard for shard in shards_of(policy)}
     for weight, offset, state in adam_shards(optimizer):
         shard = shards[weight]

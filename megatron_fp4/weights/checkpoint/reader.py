@@ -1,4 +1,4 @@
-"""Read a checkpoint's weights and its optimizer's state, at any layout."""
+"""Read a checkpoint's weights and optimizer state, at any parallel layout."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from megatron_fp4_kernels.formats.nvfp4 import Quantized
 
 
 class CheckpointWeights:
-    """A checkpoint's weights. Experts that came in NVFP4 and never changed come as their codes."""
+    """Reads a checkpoint's weights. Imported NVFP4 experts that never changed are read as NVFP4."""
 
     def __init__(self, folder: Path) -> None:
         self.tensors = CheckpointTensors(folder)
@@ -30,7 +30,7 @@ class CheckpointWeights:
 
 
 def load_optimizer(folder: Path, policy: Policy, optimizer: Any, steps: int) -> None:
-    """Fill the master weights and Adam's moments in place. Its settings stay the config's."""
+    """Load the master weights and Adam's moments in place. Hyperparameters follow the config."""
     tensors = CheckpointTensors(folder)
     for piece in optimizer_pieces(policy, optimizer):
         if piece.name not in tensors:

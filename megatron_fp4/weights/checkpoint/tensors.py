@@ -1,4 +1,4 @@
-"""Read rows of a checkpoint's tensors, from only the pieces that hold them."""
+"""Read rows of a checkpoint's tensors, loading only the chunks that hold those rows."""
 
 import io
 import zipfile
@@ -16,10 +16,11 @@ from megatron_fp4.weights.checkpoint.folder import TENSORS, damaged
 
 
 class CheckpointTensors:
-    """The tensors of a Megatron distributed checkpoint, by name.
+    """Reads the tensors of a Megatron distributed checkpoint by name.
 
-    Megatron's own loader hands any entry that the index calls bytes to torch's unrestricted
-    unpickler, so a file can run code. And it checks no CRC, so a flipped bit is trained on.
+    Megatron's own loader is not used, for two reasons. It passes any entry that the index marks as
+    bytes to torch's unrestricted unpickler, so a checkpoint could run code. And it checks no CRC,
+    so a flipped bit would go unnoticed.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -27,16 +28,16 @@ class CheckpointTensors:
         with self._reading(), (folder / TENSORS / ".metadata").open("rb") as file:
             index = SafeDCPUnpickler(file).load()
             self._tensors = index.state_dict_metadata
-            self._places = index.storage_data
+            self._locations = index.storage_data
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def data_files(self) -> set[str]:
-        return {place.relative_path for place in self._places.values()}
+        return {location.relative_path for location in self._locations.values()}
 
     def read(self, name: str, rows: slice) -> Tensor:
-        """Rows `rows` of tensor `name`, as far as it has them. Pieces divide the first axis."""
+        """Read `rows` of the tensor `name`. Rows past its end are left out."""
         with self._reading():
             tensor = self._tensors[name]
             first, end, _ = rows.indices(tensor.size[0])
@@ -44,23 +45,24 @@ class CheckpointTensors:
             for chunk in sorted(tensor.chunks, key=lambda chunk: chunk.offsets[0]):
                 start = chunk.offsets[0]
                 if start < end and first < start + chunk.sizes[0]:
-                    piece = self._load(self._places[MetadataIndex(name, chunk.offsets)])
+                    piece = self._load(self._locations[MetadataIndex(name, chunk.offsets)])
                     parts.append(piece[max(first - start, 0) : end - start])
             if sum(map(len, parts)) != end - first:
                 raise ValueError(f"a part of {name} is missing")
             return parts[1] if len(parts) == 2 else torch.cat(parts)
 
-    def _load(self, place: Any) -> Tensor:
-        with (self.folder / TENSORS / place.relative_path).open("rb") as file:
-            file.seek(place.offset)
-            archive = io.BytesIO(file.read(place.length))
+    def _load(self, location: Any) -> Tensor:
+        with (self.folder / TENSORS / location.relative_path).open("rb") as file:
+            file.seek(location.offset)
+            archive = io.BytesIO(file.read(location.length))
         if zipfile.ZipFile(archive).testzip() is not None:
-            raise ValueError(f"a tensor in {place.relative_path} fails its checksum")
+            raise ValueError(f"a tensor in {location.relative_path} fails its checksum")
         archive.seek(0)
         return torch.load(archive, map_location="cpu", weights_only=True)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
+        """Report any failure inside the block as a damaged checkpoint."""
         try:
             yield
         except MemoryError:

@@ -1,26 +1,32 @@
 """Write the weights and the optimizer's state as a Megatron distributed checkpoint."""
 
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 
+from megatron_fp4.compat.checkpoint_writer import save_streaming
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.weights.checkpoint.folder import TENSORS
 from megatron_fp4.weights.checkpoint.pieces import Piece, optimizer_pieces, weight_pieces
 
 
 def save_tensors(folder: Path, policy: Policy, optimizer: Any | None) -> None:
-    """Write each rank's pieces inside `folder`. Every rank must call this."""
-    pieces = [*weight_pieces(policy), *(optimizer_pieces(policy, optimizer) if optimizer else ())]
-    shards = {p.name: _sharded(p) for p in pieces if p.is_writer and len(p.unpadded)}
-    # torch's planner checks that the pieces tile each tensor.
-    dist_checkpointing.save(shards, str(folder / TENSORS), validate_access_integrity=False)
+    """Write this rank's pieces of the checkpoint into `folder`. Every rank must call this."""
+
+    def pieces() -> Iterator[Piece]:
+        state = optimizer_pieces(policy, optimizer) if optimizer else ()
+        return (p for p in chain(weight_pieces(policy), state) if p.is_writer and len(p.unpadded))
+
+    # The pieces are listed twice and never kept, because those of imported NVFP4 codes are copies.
+    shards = {piece.name: _sharded(piece) for piece in pieces()}
+    save_streaming(folder / TENSORS, shards, ((piece.name, piece.unpadded) for piece in pieces()))
 
 
 def _sharded(piece: Piece) -> ShardedTensor:
-    data = piece.unpadded
+    data = piece.unpadded.to("meta")
     return ShardedTensor(
         piece.name,
         data,

@@ -1,4 +1,4 @@
-"""The JSON files of a model folder, and ModelOpt's settings in them. This needs no torch."""
+"""A model folder's JSON files, and ModelOpt's settings in them. This imports no torch."""
 
 import json
 from collections.abc import Container
@@ -13,10 +13,11 @@ from megatron_fp4.families.parameters import Parameter
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 QUANTIZATION_CONFIG = "hf_quant_config.json"
-# The release whose format this is. vLLM refuses a hf_quant_config.json with another name.
+# The ModelOpt release whose format we write. vLLM refuses any other producer name.
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 _W4A4 = "NVFP4"
 _W4A16 = "W4A16_NVFP4"
+NVFP4_ALGORITHMS = (_W4A4, _W4A16)
 
 
 def read_json(path: Path) -> HFConfig:
@@ -32,24 +33,13 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def check_quantization(hf: HFConfig) -> None:
-    """Refuse a model that is quantised in any other way than ModelOpt's NVFP4."""
-    settings = hf.get("quantization_config") or {}
-    method = settings.get("quant_method", "an unnamed method")
-    algorithm = settings.get("quant_algo")
-    is_nvfp4 = method in ("modelopt", "modelopt_fp4") and algorithm in (_W4A4, _W4A16)
-    if settings and not is_nvfp4:
-        name = f"{method} ({algorithm})" if algorithm else method
-        raise UserError(
-            f"The model is quantised with {name}, which is not supported. "
-            "Use its BF16 version, or one whose experts are in ModelOpt's NVFP4."
-        )
-
-
 def quantization_configs(
     excluded: list[str], fp4_activations: bool, block: int
 ) -> tuple[HFConfig, HFConfig]:
-    """hf_quant_config.json, and the same facts as config.json holds them. Servers read either."""
+    """Return the contents of hf_quant_config.json, and `quantization_config` for config.json.
+
+    Both state the same settings, since some servers read one and some the other.
+    """
     algorithm = {"quant_algo": _W4A4 if fp4_activations else _W4A16, "group_size": block}
     quantization = {**algorithm, "kv_cache_quant_algo": None, "exclude_modules": excluded}
 
@@ -66,10 +56,10 @@ def quantization_configs(
 
 
 def excluded_modules(architecture: Architecture, nvfp4_layers: Container[int]) -> list[str]:
-    """The modules that are not in NVFP4.
+    """Return ModelOpt's patterns for the modules that are not in NVFP4.
 
-    vLLM takes an entry as a substring too, and `name*` as `name`. So a whole layer is written
-    `model.layers.1.*`: without the dot it would take layers 10 to 19 with it.
+    vLLM also matches a pattern as a substring, and treats `name*` as `name`. So a whole layer is
+    written `model.layers.1.*`: without the last dot, it would match layers 10 to 19 too.
     """
     excluded = [_module_of(architecture.head), _module_of(architecture.embedding)]
     excluded += [f"{prefix}*" for prefix in architecture.vision_prefixes]

@@ -1,4 +1,4 @@
-"""A matrix in ModelOpt's NVFP4 format: its `weight` holds the codes, and scales lie beside it."""
+"""ModelOpt's NVFP4 format: a matrix's `weight` holds its codes, and other tensors its scales."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def nvfp4_names(weight: str) -> NVFP4Names:
 
 
 def nvfp4_layout(weight: str, shape: Shape) -> dict[str, tuple[str, Shape]]:
-    """The safetensors type and shape of what a matrix needs. We never read its `input_scale`."""
+    """Return the dtype and shape of a matrix's tensors, except `input_scale`, which we ignore."""
     names, (rows, width) = nvfp4_names(weight), shape
     return {
         names.codes: ("U8", (rows, width // 2)),
@@ -36,7 +36,10 @@ def nvfp4_layout(weight: str, shape: Shape) -> dict[str, tuple[str, Shape]]:
 
 
 def read_nvfp4(read: Callable[[str], Tensor], weights: Sequence[str], per_expert: int) -> Quantized:
-    """The matrices `weights` one below the other. Each expert has `per_expert` of them."""
+    """Read the matrices named `weights`, concatenated along their rows.
+
+    Each run of `per_expert` matrices belongs to one expert, and must share a global scale.
+    """
     names = [nvfp4_names(weight) for weight in weights]
     global_scales = [read(name.global_scale) for name in names]
     for index, name in enumerate(names):
@@ -54,7 +57,7 @@ def read_nvfp4(read: Callable[[str], Tensor], weights: Sequence[str], per_expert
 def nvfp4_tensors(
     whole: Quantized, weights: Sequence[str], input_scale: float | None
 ) -> Iterator[tuple[str, Tensor]]:
-    """The named tensors that store `whole`, which is the matrices `weights` one below the other."""
+    """Split `whole` by rows into the matrices named `weights`, and yield each one's tensors."""
     parts = (part.chunk(len(weights)) for part in (whole.codes, whole.scales, whole.global_scale))
     for weight, codes, scales, global_scale in zip(weights, *parts, strict=True):
         names = nvfp4_names(weight)

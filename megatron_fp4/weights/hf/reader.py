@@ -1,4 +1,4 @@
-"""Read a Hugging Face checkpoint tensor by tensor, and of each only this rank's rows."""
+"""Read a Hugging Face checkpoint one tensor at a time, and only the rows that this rank holds."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -16,15 +16,15 @@ from megatron_fp4_kernels.formats.nvfp4 import Quantized
 
 _FLOATS = "floats"
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-# Older files keep RoPE's frequencies. ModelOpt's static scales and offsets, of activations and of a
-# quantised KV cache, are for servers: we compute a scale for each token.
-_SPARE_SUFFIXES = (
+# Older files store RoPE's frequencies, which we compute. ModelOpt stores static scales and offsets
+# for activations and the KV cache, which we do not need: we compute a scale for each token.
+_IGNORED_SUFFIXES = (
     "rotary_emb.inv_freq", ".input_scale", ".k_scale", ".v_scale", ".k_bias", ".v_bias"
 )  # fmt: skip
 
 
 class HFWeights:
-    """A folder's weights. Opening it checks every tensor's name, type and shape."""
+    """Reads a Hugging Face folder. Opening it checks every tensor's name, dtype and shape."""
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self.folder = folder
@@ -35,6 +35,7 @@ class HFWeights:
         for name, (dtype, shape) in expected.items():
             self._check_tensor(name, dtype, shape)
         self._check_tie()
+        self._report_rounding()
 
     def read(self, parameter: Parameter, rows: slice) -> Tensor | Quantized:
         form = parameter.form_among(self.tensors)
@@ -44,7 +45,7 @@ class HFWeights:
             per_expert = len(form.shapes) // parameter.shape[0]
             return read_nvfp4(self.tensors.read, [span.tensor for span in spans], per_expert)
         pieces = [self.tensors.read(span.tensor, span.rows).flatten() for span in spans]
-        if len(pieces) != 1:  # A rank that holds nothing but padding has none.
+        if len(pieces) != 1:  # A rank that holds only vocabulary padding has no piece.
             pieces = [torch.cat(pieces) if pieces else torch.empty(0)]
         return pieces[0].unflatten(0, (len(pieces[0]) // parameter.row_size, *parameter.shape[1:]))
 
@@ -52,7 +53,7 @@ class HFWeights:
         return nvfp4_names(next(iter(form.shapes))).global_scale in self.tensors
 
     def _expected(self) -> dict[str, tuple[str, Shape]]:
-        """The type and shape of every tensor that the model needs."""
+        """Return the dtype and shape of every tensor that the model needs."""
         expected: dict[str, tuple[str, Shape]] = {}
         for parameter in self.architecture.parameters.values():
             form = parameter.form_among(self.tensors)
@@ -68,7 +69,7 @@ class HFWeights:
         return expected
 
     def _check_names(self, expected: Collection[str]) -> None:
-        # Some files keep a copy of a tied embedding as their head.
+        # Some files store a copy of a tied embedding as the LM head.
         known = {*expected, *self.architecture.head.published_form.shapes}
         missing = [name for name in expected if name not in self.tensors]
         mtp = {n for n in self.tensors.files if n.startswith(self.architecture.mtp_prefixes)}
@@ -77,7 +78,7 @@ class HFWeights:
         unused = [
             name
             for name in self.tensors.files
-            if name not in known and not name.endswith(_SPARE_SUFFIXES)
+            if name not in known and not name.endswith(_IGNORED_SUFFIXES)
         ]
         for problem, names in (("lacks", missing), ("has the unused tensor", unused)):
             if names:
@@ -100,8 +101,20 @@ class HFWeights:
                 f"describes {dtype} of shape {list(shape)}. Use weights that match it."
             )
 
+    def _report_rounding(self) -> None:
+        """Say how many tensors are stored with more precision than they are held in."""
+        rounded: list[str] = []
+        for parameter in self.architecture.parameters.values():
+            holds_fp32 = parameter.keeps_fp32 or parameter.dtype == "float32"
+            exact = ("U8", "BF16", "F32") if holds_fp32 else ("U8", "BF16")
+            names = parameter.form_among(self.tensors).shapes
+            rounded += [name for name in names if self.tensors.dtypes[name] not in exact]
+        if rounded:
+            more = f" and {len(rounded) - 1:,} more" if len(rounded) > 1 else ""
+            say(f"Rounded {rounded[0]}{more} from {self.tensors.dtypes[rounded[0]]} to BF16.")
+
     def _check_tie(self) -> None:
-        """A head that only claims to be a copy of the embedding would be lost silently."""
+        """Refuse a stored head that differs from the tied embedding, since it would be ignored."""
         (head,) = self.architecture.head.published_form.shapes
         (embedding,) = self.architecture.embedding.form_among(self.tensors).shapes
         if self.architecture.tie_embeddings and head in self.tensors:

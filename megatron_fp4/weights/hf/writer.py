@@ -1,4 +1,4 @@
-"""Cut one of our parameters into the Hugging Face tensors that it is made of."""
+"""Split one of our parameters into the Hugging Face tensors that it was built from."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from megatron_fp4_kernels.formats.nvfp4 import Quantized
 def hf_tensors(
     parameter: Parameter, form: HFParts, whole: Tensor | Quantized, input_scale: float | None
 ) -> Iterator[tuple[str, Tensor]]:
-    """The named tensors that store `whole` in `form`. The vocabulary's padding is left out."""
+    """Yield the named tensors that store `whole` in `form`, without the vocabulary's padding."""
     if isinstance(whole, Quantized):
         yield from nvfp4_tensors(whole, list(form.shapes), input_scale)
         return

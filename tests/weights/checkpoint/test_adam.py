@@ -1,7 +1,7 @@
 import megatron.core.optimizer
 import torch
 
-from megatron_fp4.training.sft import sft
+from megatron_fp4.training.algorithms.sft import SFT, sft
 from megatron_fp4.training.trainer import open_run
 from tests.support.resuming import assert_same_run
 from tests.support.runs import tiny_config
@@ -12,7 +12,7 @@ def must_not_run(*_):
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """Has the settings of Transformer Engine's and apex's."""
+    """Stands in for Transformer Engine's or apex's Adam, and fails if it is stepped."""
 
     step = must_not_run
 
@@ -25,7 +25,7 @@ def config_of(run_dir, steps):
     return tiny_config(f"run.dir={run_dir}", f"run.steps={steps}", "optim.weight_decay=0.1")
 
 
-def test_a_run_resumed_beside_transformer_engine_or_apex_keeps_its_bits(tmp_path, monkeypatch):
+def test_a_resume_with_transformer_engine_or_apex_installed_keeps_the_bits(tmp_path, monkeypatch):
     sft(config_of(tmp_path / "unbroken", 4))
     sft(config_of(tmp_path / "resumed", 2))
     monkeypatch.setattr(megatron.core.optimizer, "USING_PYTORCH_OPTIMIZER", False)
@@ -37,10 +37,10 @@ def test_a_run_resumed_beside_transformer_engine_or_apex_keeps_its_bits(tmp_path
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", 4)
 
 
-def test_torchs_adam_keeps_a_step_tensor_beside_each_parameter(tmp_path, monkeypatch):
+def test_after_a_resume_each_parameter_has_its_own_adam_step_tensor(tmp_path, monkeypatch):
     monkeypatch.setattr(megatron.core.optimizer, "USING_PYTORCH_OPTIMIZER", True)
     sft(config_of(tmp_path, 2))
-    with open_run(config_of(tmp_path, 3), need_answers=False) as run:
+    with open_run(config_of(tmp_path, 3), SFT) as run:
         parts = run.learner.optimizer.chained_optimizers
         states = {p: state for part in parts for p, state in part.optimizer.state.items()}
     assert len({state["step"].data_ptr() for state in states.values()}) == len(states) > 1

@@ -10,9 +10,9 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 
 from megatron_fp4 import UserError, load_config
 from megatron_fp4.learner.forward import score
-from megatron_fp4.model.experts import ExpertProjection
+from megatron_fp4.model.weight_modules import ExpertProjection
 from megatron_fp4.rollouts.record import Rollout
-from megatron_fp4.training.grpo import GRPO
+from megatron_fp4.training.algorithms.grpo import GRPO
 from megatron_fp4.training.trainer import open_run
 from megatron_fp4.weights.checkpoint.folder import write_manifest
 from megatron_fp4.weights.checkpoint.tensors import CheckpointTensors
@@ -34,10 +34,12 @@ def load(path):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A run, and what its model gave in memory after each of its two steps."""
+    """Return a two-step run's folder, and the in-memory model's log-probs after each step."""
     run_dir, scores = tmp_path_factory.mktemp("trained"), []
     settings = ("run.steps=2", "run.save_every=1", "precision.recipe=nvfp4-w4a16")
-    with open_run(tiny_config(f"run.dir={run_dir}", "model.tokenizer=digits", *settings)) as run:
+    with open_run(
+        tiny_config(f"run.dir={run_dir}", "model.tokenizer=digits", *settings), GRPO
+    ) as run:
         for step in run.steps():
             run.finish_step(step, GRPO(run).step(step))
             scores.append(logprobs(run.learner.policy))
@@ -49,7 +51,7 @@ def checkpoint(trained, tmp_path):
     return shutil.copytree(trained[0] / "checkpoints/step-000002", tmp_path / "copy")
 
 
-def test_a_run_stands_for_its_newest_checkpoint_and_an_older_one_can_be_named(trained):
+def test_a_run_folder_loads_its_newest_checkpoint_and_an_older_one_can_be_named(trained):
     run_dir, (first, second) = trained
     assert first != second
     assert logprobs(load(run_dir)) == second
@@ -63,7 +65,7 @@ def test_a_checkpoint_carries_its_shape_and_tokenizer(checkpoint):
     assert source.tokenizer.encode("12+3=") == original.tokenizer.encode("12+3=")
 
 
-def test_a_model_that_is_not_trained_holds_one_bf16_projection_at_a_time(checkpoint, monkeypatch):
+def test_loading_for_inference_holds_one_bf16_projection_at_a_time(checkpoint, monkeypatch):
     filled, held, fill = [], [], ExpertProjection.fill
 
     def counting_fill(module, values):
@@ -76,7 +78,7 @@ def test_a_model_that_is_not_trained_holds_one_bf16_projection_at_a_time(checkpo
     assert held == [1, 1, 1, 1]
 
 
-def test_a_run_with_no_checkpoint_is_no_model(tmp_path):
+def test_a_run_folder_with_no_checkpoint_is_refused_as_a_model(tmp_path):
     (tmp_path / "config.yaml").write_text("run: {steps: 5}")
     with pytest.raises(UserError, match="a run with no checkpoint"):
         load(tmp_path)
@@ -90,7 +92,7 @@ def flip_bit(path, position):
 
 @pytest.mark.parametrize("file", [DATA, INDEX, "manifest.json", "progress.json", "tokenizer.json"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 50)])
-def test_a_missing_or_cut_file_is_named(checkpoint, file, damage):
+def test_a_checkpoint_with_a_missing_or_truncated_file_is_refused(checkpoint, file, damage):
     damage(checkpoint / file)
     with pytest.raises(UserError, match=f"{checkpoint} is damaged"):
         load(checkpoint)
@@ -133,7 +135,7 @@ def test_loading_runs_no_code_from_the_checkpoint(checkpoint, tmp_path, place):
             index.storage_data[MetadataIndex(HEAD)] = entry
     (checkpoint / INDEX).write_bytes(pickle.dumps(index))
     (checkpoint / "manifest.json").unlink()
-    write_manifest(checkpoint)  # Checksums are no defence: whoever wrote the file wrote them too.
+    write_manifest(checkpoint)  # The checkpoint's author controls the checksums too.
     with pytest.raises(UserError, match="is damaged"):
         load(checkpoint)
     assert not (tmp_path / "code ran").exists()

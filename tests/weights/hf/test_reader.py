@@ -46,7 +46,7 @@ def step(policy, config, learning_rate):
 
 
 @pytest.mark.parametrize("family", ["qwen", "granite"])
-def test_a_step_at_learning_rate_0_leaves_the_imported_weights(family, tmp_path):
+def test_a_step_at_learning_rate_0_leaves_the_imported_weights_unchanged(family, tmp_path):
     policy, config = load(save_hf_model(tmp_path, family), trainable=True)
     codes = packed_codes(policy)
     step(policy, config, 0.0)
