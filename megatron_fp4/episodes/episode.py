@@ -1,148 +1,196 @@
-"""The trainer's side of one episode: it turns questions into requests, and turns into replies."""
+"""The trainer's side of one episode: the state machine between its worker and the sampler."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from itertools import count
 
 from megatron_fp4.data import Prompt
+from megatron_fp4.episodes.messages import (
+    EPISODE_ENDED,
+    EpisodeResult,
+    Message,
+    Refusal,
+    TurnAnswer,
+    TurnRequest,
+)
+from megatron_fp4.episodes.transcript import LimitError, Limits, OverlongPromptError, Transcript
+from megatron_fp4.episodes.turn_format import TurnFormat
 from megatron_fp4.errors import UserError
-from megatron_fp4.rewards.episodes.messages import Ending, Message, Question, Reply
-from megatron_fp4.rewards.episodes.transcript import Lead, Transcript, Turn
-from megatron_fp4.rewards.grade import Grade
-from megatron_fp4.rollouts.record import Request, Rollout
+from megatron_fp4.rewards import UNGRADED, EpisodeLog, Grade, Response, SequenceLog
+from megatron_fp4.rollouts.record import FinishReason, Request, Rollout
+from megatron_fp4.workers.protocol import Failure
 
-Respond = Callable[[Reply | None], None]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What there is to know of an ended episode, besides its rollout.
-
-    prompt: the prompt's text, with what the episode added before its first reply.
-    transcript: the messages after the row's own.
-    grade: None if the episode leaves that to the reward function.
-    wait_seconds: the time from its start to its end in which it wanted no reply.
-    environment: its snapshot, if there is a reward function of the user's to read it.
-    """
-
-    prompt: str
-    transcript: list[Message]
-    last_reply: str
-    grade: Grade | None
-    turns: int
-    tool_calls: int
-    tool_errors: int
-    wait_seconds: float
-    environment: dict[str, bytes] | None
-
-    @property
-    def needs_reward_function(self) -> bool:
-        """Whether that grades it alone or, as in TRL, adds to the environment's own reward."""
-        return self.grade is None or (self.grade.error is None and self.environment is not None)
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {"turns": self.turns, "tool_calls": self.tool_calls, "tool_errors": self.tool_errors}
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """Its part of a row in a file."""
-        return {**self.counts, "transcript": self.transcript}
+# Answers a `TurnRequest` in the episode's worker.
+SendAnswer = Callable[[TurnAnswer], None]
+# Requests for the sampler, or the finished episode's main rollout.
+Events = list[Request | Rollout]
 
 
 class Episode:
-    """It may start over, if its worker is lost. Questions asked before then get the same replies.
+    """Turns the worker's turn requests into sampler requests, and sampled turns into answers.
 
-    `read` makes a reply of a sampled turn.
+    The turns form a tree, and each path from a first turn to a leaf is one sequence. `response` is
+    set when the episode ends. Every turn that was asked for is sampled to its end and kept, even if
+    nobody waits for it any more, so that the response does not depend on timing.
+
+    If the worker is lost, the pool restarts the user's code from the beginning. A request that was
+    made before then gets the recorded turn, and the turns that are not asked for again are dropped.
     """
 
-    def __init__(self, transcript: Transcript, read: Callable[[Prompt, Rollout], Reply]) -> None:
-        self.outcome: Outcome | None = None
-        self._transcript = transcript
-        self._read = read
-        self._asked: tuple[Question, Respond] | None = None
-        self._sampling: Lead | None = None
-        self._ending: Ending | None = None
-        self._grades: list[Grade] | None = None
+    def __init__(self, prompt: Prompt, turn_format: TurnFormat, limits: Limits) -> None:
+        self.response: Response | None = None
+        self._format = turn_format
+        self._empty = Transcript(prompt, turn_format.template, limits)
+        # These two map a turn's id to the transcript that ends with that turn.
+        self._asked: dict[bytes, Transcript] = {}
+        self._asked_before_restart: dict[bytes, Transcript] = {}
+        self._sampling: dict[int, Transcript] = {}  # By the request's slot.
+        self._waiting: dict[bytes, SendAnswer] = {}  # By the turn's id.
+        self._result: EpisodeResult | Failure | None = None
         self._failure: Grade | None = None
+        self._limit: str | None = None
         self._tool_errors = 0
         self._waiting_since = time.monotonic()
         self._wait_seconds = 0.0
 
-    def hear(self, message: Question | Ending | list[Grade], respond: Respond, at: float) -> None:
-        """Take what the worker said `at` that time, or the pool's last word on the episode."""
-        self._wait_seconds += max(at - self._waiting_since, 0.0) * (self._sampling is None)
+    def receive(
+        self, message: TurnRequest | EpisodeResult | Failure, send_answer: SendAnswer, at: float
+    ) -> Events:
+        """Handle a message from the worker pool, which arrived at the monotonic time `at`."""
+        if not self._sampling:
+            self._wait_seconds += max(at - self._waiting_since, 0.0)
         self._waiting_since = at
-        if isinstance(message, list):
-            self._grades = message
-            return
-        self._tool_errors = message.tool_errors
-        self._ending = message if isinstance(message, Ending) else None
-        self._asked = (message, respond) if isinstance(message, Question) else None
+        if isinstance(message, TurnRequest):
+            return self._start_turn(message, send_answer)
+        if isinstance(message, EpisodeResult) and not message.has_asked:
+            self._restart()
+        self._result = message
+        return self._finish_if_idle()
 
-    def add(self, turn: Rollout) -> None:
-        """Take the turn that the last move asked for."""
-        assert self._sampling is not None
-        reply = self._read(self._transcript.prompt, turn)
-        ids = turn.response_ids.tolist()
-        self._transcript.turns.append(Turn(self._sampling, ids, turn.logprobs, reply))
-        self._sampling = None
+    def add_turn(self, sampled: Rollout, slot: int) -> Events:
+        """Handle the sampler's answer to the request that has this `slot`."""
+        transcript = self._sampling.pop(slot)
+        self._format.read(transcript, sampled)
         self._waiting_since = time.monotonic()
+        if send_answer := self._waiting.pop(transcript.turns[-1].id, None):
+            send_answer(self._format.answer(transcript))
+        return self._finish_if_idle()
 
-    def move(self) -> Request | Rollout | None:
-        """Its next move, or None while that is up to the sampler or the worker."""
-        if self._sampling is not None or self.outcome is not None:
-            return None
-        if self._grades is not None:
-            return self._end(self._grades)
-        if self._asked is None:
-            return None
-        question, respond = self._asked
-        turns = self._transcript.turns
-        if question.turns < len(turns) and turns[question.turns].lead.question == question:
-            reply = turns[question.turns].reply
-        else:
-            del turns[question.turns :]
-            if lead := self._lead(question):
-                self._sampling = lead
-                return self._transcript.request(lead)
-            reply = None
-        self._asked = None
-        respond(reply)
-        return None
+    def abort(self) -> None:
+        """Refuse the turns that the worker waits for."""
+        for send_answer in self._waiting.values():
+            send_answer(EPISODE_ENDED)
 
-    def _lead(self, question: Question) -> Lead | None:
+    def _start_turn(self, request: TurnRequest, send_answer: SendAnswer) -> Events:
+        if request.is_first:
+            self._restart()
+        self._tool_errors = request.tool_errors
+        transcript = self._prepare(request)
+        if isinstance(transcript, Refusal):
+            send_answer(transcript)
+            return []
+        self._asked[request.id] = transcript
+        if transcript.turns[-1].sampled_ids:
+            send_answer(self._format.answer(transcript))
+            return []
+        self._waiting[request.id] = send_answer
+        if request.id in self._asked_before_restart:  # The sampler has it already.
+            return []
+        slot = next(slot for slot in count() if slot not in self._sampling)
+        self._sampling[slot] = transcript
+        return [transcript.sampler_request(slot)]
+
+    def _prepare(self, request: TurnRequest) -> Transcript | Refusal:
+        """Return the transcript that ends with the requested turn, or why there is none."""
         try:
-            return self._transcript.lead(question)
+            if len(self._asked) >= (max_turns := self._empty.limits.turns):
+                raise LimitError(f"rollout.max_turns={max_turns}")
+            if request.api:
+                self._format.check_call(request)
+            parent = self._asked[request.parent] if request.parent else self._empty
+            return self._asked_before_restart.get(request.id) or parent.extended(request)
+        except LimitError as error:
+            self._limit = str(error)
+            return Refusal(f"the episode has reached {error}")
         except UserError as error:
-            self._fail(error)
-            return None
+            if not request.api:  # The endpoint passes the error on. `chat.reply` cannot.
+                self._fail(error)
+            return Refusal(str(error), isinstance(error, OverlongPromptError))
 
-    def _fail(self, error: object) -> None:
+    def _restart(self) -> None:
+        self._asked_before_restart |= self._asked
+        self._asked, self._waiting, self._limit = {}, {}, None
+
+    def _fail(self, error: UserError) -> None:
+        """Record a failure on the trainer's side. It overrides whatever the episode returns."""
         self._failure = self._failure or Grade.failed(f"the episode cannot go on: {error}")
 
-    def _end(self, grades: list[Grade]) -> Rollout:
-        transcript = self._transcript
-        ending = self._ending or Ending(len(transcript.turns), [], self._tool_errors, False, None)
-        del transcript.turns[ending.turns :]
-        messages = transcript.messages()
+    def _finish_if_idle(self) -> Events:
+        if self._result is None or self._sampling:
+            return []
+        result, self._result = self._result, None  # It holds uncut tool outputs.
+        if isinstance(result, Failure):
+            when = f"after the episode reached {self._limit}: " if self._limit else ""
+            result = EpisodeResult(Grade.failed(when + result.error), True, self._tool_errors)
+        self.response = self._response(result)
+        return [self.response.rollout]
+
+    def _response(self, result: EpisodeResult) -> Response:
+        unread: list[Message] = []
         try:
-            messages += transcript.cut(ending.added)
+            unread = self._empty.truncate_tool_outputs(result.new_messages)
         except UserError as error:
             self._fail(error)
-        grade = self._failure or next(iter(grades), None)
-        if not transcript.turns and not (grade and grade.error):
+        grade = self._failure or result.grade
+        if not self._asked and not (grade and grade.error):
             grade = Grade.failed("the episode ended before it asked for a reply")
-        self.outcome = Outcome(
-            prompt=transcript.prompt.text,
-            transcript=messages,
-            last_reply=transcript.turns[-1].reply.text if transcript.turns else "",
-            grade=grade,
-            turns=len(transcript.turns),
-            tool_calls=sum(len(turn.reply.tool_calls) for turn in transcript.turns),
-            tool_errors=ending.tool_errors,
+        transcripts = self._leaves(is_graded=grade is not None)
+        main, (first, *others) = transcripts[0], self._sequences(transcripts)
+        replies = [transcript.turns[-1].reply for transcript in self._asked.values()]
+        log = EpisodeLog(
+            prompt_text=first.prompt_text,
+            observation=main.turns[0].request.prompt_suffix if main.turns else "",
+            transcript=first.transcript + unread,
+            completion=self._format.trl_messages(main) + unread,
+            tool_lists=result.tool_lists,
+            last_reply=main.turns[-1].reply.text if main.turns else "",
+            counts={
+                "turns": len(replies),
+                "sequences": len(transcripts),
+                "tool_calls": sum(len(reply.tool_calls) for reply in replies),
+                "tool_errors": result.tool_errors,
+            },
+            limit=self._limit,
             wait_seconds=self._wait_seconds,
-            environment=ending.environment,
+            environment=result.environment,
+            other_sequences=tuple(others),
         )
-        return transcript.rollout(ending.was_refused and self._failure is None)
+        return Response(self._empty.prompt, first.rollout, first.text, grade or UNGRADED, log)
+
+    def _leaves(self, *, is_graded: bool) -> list[Transcript]:
+        """Return the transcript of each sequence, in an order that ignores when it was asked for.
+
+        The longest comes first, as the main one. If the reward function has yet to grade the
+        episode, the main one is instead that of the last request, which has the final answer.
+        """
+        parents = {transcript.turns[-1].request.parent for transcript in self._asked.values()}
+        leaves = [transcript for id_, transcript in self._asked.items() if id_ not in parents]
+        last = [] if is_graded or not leaves else [leaves.pop()]
+        leaves.sort(key=lambda leaf: (-leaf.length, leaf.turns[-1].request.seed))
+        return last + leaves or [self._empty]
+
+    def _sequences(self, leaves: list[Transcript]) -> list[SequenceLog]:
+        """Join each leaf's turns. A turn that leaves share is trained in the first of them.
+
+        All count as truncated if a turn was refused at a limit, or a sequence ran out of tokens.
+        """
+        is_truncated = self._limit is not None or any(leaf.ran_out for leaf in leaves)
+        reason: FinishReason = "length" if is_truncated else "stop"
+        trained: set[bytes] = set()
+        sequences = []
+        for leaf in leaves:
+            text = self._format.tokenizer.decode(leaf.response_ids)
+            rollout = leaf.rollout(reason, masked=trained)
+            sequences.append(SequenceLog(rollout, leaf.prompt.text, text, leaf.messages()))
+            trained.update(turn.id for turn in leaf.turns)
+        return sequences

@@ -1,26 +1,33 @@
-"""What a worker runs for each response, when the config names an episode, tools or environment."""
+"""The workers' program for episodes: one call plays one episode from start to end."""
 
+import asyncio
 import inspect
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from megatron_fp4.config.sampling import RolloutConfig
+from megatron_fp4.episodes.chat import Chat
+from megatron_fp4.episodes.environment import EnvironmentPool
+from megatron_fp4.episodes.messages import EpisodeResult, Message
+from megatron_fp4.episodes.tools import Tool, Toolbox, UserThread, tool_schemas
 from megatron_fp4.errors import UserError
-from megatron_fp4.rewards.episodes.chat import Chat, OutOfTurnsError
-from megatron_fp4.rewards.episodes.environment import Environments
-from megatron_fp4.rewards.episodes.tools import Tool, Toolbox, describe
-from megatron_fp4.rewards.functions import is_async, load_callable, load_callables
-from megatron_fp4.rewards.grade import Grade
-from megatron_fp4.rewards.protocol import Line, Loaded, Responses, Service
+from megatron_fp4.rewards import Grade
 from megatron_fp4.rewards.snapshot import take_snapshot
+from megatron_fp4.workers.importing import is_async, load_callable, load_callables
+from megatron_fp4.workers.protocol import CallContext, LoadedProgram
 
-Play = Callable[[Chat, dict[str, Any]], Awaitable[Any]]
+# The signature of `rollout.episode`: `async def play(chat, row)`.
+EpisodeFunction = Callable[[Chat, dict[str, Any]], Awaitable[Any]]
+# The payload of one call: the data's row, the prompt's messages and the episode's seed.
+EpisodeInput = tuple[dict[str, Any], list[Message], int]
 
 
 async def use_tools(chat: Chat, row: dict[str, Any]) -> None:
-    """The built-in episode: answer the model's calls, in order, until it makes none."""
+    """The default episode: run the model's tool calls, in order, until a reply has none."""
     while (reply := await chat.reply()).tool_calls and reply.finish_reason == "stop":
         for call in reply.tool_calls:
             await chat.call(call)
@@ -28,14 +35,17 @@ async def use_tools(chat: Chat, row: dict[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class EpisodeProgram:
-    """A job's answer is one grade, or none if the episode leaves that to the reward function.
+    """Loads `rollout.episode`, `rollout.tools` and `rollout.environment`, and plays episodes.
 
-    If it `keeps_environment`, that function sees the environment, and adds to its grade. Loading
-    gives the tools' schemas only if it `describes_tools`.
+    max_tool_chars: a tool's output is cut to this length at once. The trainer, which has the
+        tokenizer, reads no further than that when it cuts the output to its limit in tokens.
+    snapshots_environment: whether results carry the environment, for a user's reward function.
+    describes_tools: whether loading reports the tools' JSON schemas, as the pool's `info`.
     """
 
     config: RolloutConfig
-    keeps_environment: bool = False
+    max_tool_chars: int = sys.maxsize
+    snapshots_environment: bool = False
     describes_tools: bool = False
     subject = "the episode"
 
@@ -43,26 +53,51 @@ class EpisodeProgram:
     def spec(self) -> str:
         return self.config.episode or self.config.environment or ", ".join(self.config.tools)
 
-    def load(self) -> Service:
-        play = self._load_episode()
+    def load(self) -> LoadedProgram:
+        play = self._load_episode_function()
         tools = [t for spec in self.config.tools for t in load_callables(spec, "rollout.tools")]
-        environments = None
-        if spec := self.config.environment:
-            environments = Environments(load_callable(spec, "rollout.environment"), spec)
-        schemas: tuple[dict[str, Any], ...] = ()
+        if not (spec := self.config.environment):
+            schemas = tool_schemas(tools) if self.describes_tools else ()
+            return LoadedProgram(partial(self._play, play, tools), is_async=True, info=schemas)
+        pool = EnvironmentPool(load_callable(spec, "rollout.environment"), spec)
+        schemas = ()
         if self.describes_tools:
-            methods = environments.tools_to_describe() if environments else []
-            schemas = describe([*tools, *methods])
+            schemas = asyncio.get_event_loop().run_until_complete(pool.describe(tools))
+        handler = partial(self._play_in_environment, pool, tools)
+        return LoadedProgram(handler, is_async=True, info=schemas, cleanup=pool.close)
 
-        def call(responses: Responses, line: Line) -> Awaitable[Any]:
-            return self._run(play, tools, environments, line, **responses[0])
+    async def _play(
+        self, play: EpisodeFunction, tools: list[Tool], payload: EpisodeInput, context: CallContext
+    ) -> EpisodeResult:
+        row, messages, seed = payload
+        with closing(UserThread()) as thread:
+            toolbox = Toolbox(tools, thread, self.config.tool_timeout_s, context)
+            chat = Chat(context, toolbox, messages, seed, self.max_tool_chars)
+            reward = await chat.run(play(chat, row))
+        return chat.result(self._grade(reward), None)
 
-        def read(result: Any, _: int) -> list[Grade]:
-            return [] if result is None else [Grade.from_result(result, self.subject)]
+    async def _play_in_environment(
+        self, pool: EnvironmentPool, tools: list[Tool], payload: EpisodeInput, context: CallContext
+    ) -> EpisodeResult:
+        row, messages, seed = payload
+        async with pool.lend(row) as environment:
+            thread, reward, snapshot = environment.thread, None, None
+            tools = [*tools, *environment.tools]
+            toolbox = Toolbox(tools, thread, self.config.tool_timeout_s, context)
+            chat = Chat(context, toolbox, messages, seed, self.max_tool_chars)
+            chat.observe(environment.observation)
+            await use_tools(chat, row)
+            if hasattr(environment.instance, "get_reward"):
+                reward = await thread.call(environment.instance.get_reward)
+            if self.snapshots_environment:
+                snapshot = await thread.call(take_snapshot, environment=environment.instance)
+            environment.is_reusable = not toolbox.has_timed_out
+            return chat.result(self._grade(reward), snapshot)
 
-        return Service(call, read, Loaded(is_async=True, tool_schemas=schemas))
+    def _grade(self, reward: Any) -> Grade | None:
+        return None if reward is None else Grade.from_result(reward, self.subject)
 
-    def _load_episode(self) -> Play:
+    def _load_episode_function(self) -> EpisodeFunction:
         if not (spec := self.config.episode):
             return use_tools
         play = load_callable(spec, "rollout.episode")
@@ -70,27 +105,4 @@ class EpisodeProgram:
             inspect.signature(play).bind("chat", "row")
             if is_async(play):
                 return play
-        raise UserError(f"{spec} is no episode. Define it as `async def play(chat, row)`.")
-
-    async def _run(
-        self,
-        play: Play,
-        tools: list[Tool],
-        environments: Environments | None,
-        line: Line,
-        row: dict[str, Any],
-        messages: list[dict[str, Any]],
-        seed: int,
-    ) -> Any:
-        with closing(Toolbox(tools)) as toolbox:
-            chat = Chat(line, toolbox, messages, seed)
-            environment = await environments.start(chat, toolbox, row) if environments else None
-            result = snapshot = None
-            with suppress(OutOfTurnsError):
-                result = await play(chat, row)
-            if hasattr(environment, "get_reward"):
-                result = await toolbox.invoke(environment.get_reward)  # type: ignore[union-attr]
-            if environments and self.keeps_environment:
-                snapshot = await toolbox.invoke(lambda: take_snapshot(environment))
-        line.tell(chat.ending(snapshot))
-        return result
+        raise UserError(f"{spec} is not an episode. Define it as `async def play(chat, row)`.")

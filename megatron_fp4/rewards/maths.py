@@ -11,10 +11,11 @@ from typing import Any
 from math_verify import LatexExtractionConfig, parse, verify
 
 from megatron_fp4.rewards.exact import gold_answers
-from megatron_fp4.rewards.final_answer import PLAIN_NUMERALS, final_answer
+from megatron_fp4.rewards.final_answer import NEGATION, PLAIN_NUMERALS, final_answer, unwrap
+from megatron_fp4.rewards.grade import MARKED_PART
 
-# The grader's time limit replaces math-verify's, which warns when it is off. Its own cannot
-# interrupt a long integer operation, and would pass a timeout off as a wrong answer.
+# math-verify's time limit is off, and this silences its warning about that. Its limit cannot
+# interrupt a long integer operation, and reports a timeout as a wrong answer. The grader's applies.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 # A model that repeats itself to the length limit is wrong, and not worth seconds of parsing.
@@ -29,6 +30,23 @@ _DIGITS_OF_A_DIFFERENCE = 15
 
 # LaTeX goes through a grammar. The extractor for plain expressions would hand text to `eval`.
 _LATEX_ONLY = [LatexExtractionConfig(boxed_match_priority=0)]
+
+# LaTeX's markup around words, with the quotes and full stops that they may have.
+_TEXT_MARKUP = re.compile(
+    r"\\(?:text[a-z]{0,2}|math(?:rm|bf|it|sf|tt)|mbox)\b|\\[ ,;]|\*\*|[{}~\"“”.]"
+)
+_LETTER = r"[^\W\d_]"
+# A name or a phrase, perhaps in brackets. It has two letters in a row, unlike "x" or "a-b".
+_PHRASE = re.compile(rf"\(?((?=.*{_LETTER}{{2}}){_LETTER}(?:[ '’-]?{_LETTER})*)\)?")
+# What a sentence has before its answer: "the capital is" or "x =".
+_SUBJECT = re.compile(r"^.*(?:\b(?:is|are)\b|=)")
+
+# The grammar drops a word after a number as its unit, which would make "3 million" equal to 3.
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3}
+_SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALE = re.compile(
+    rf"(?:\\[ ,;]|[ ~-])*(\\[a-z]+\{{ ?)?(?<![a-z])({'|'.join(_SCALES)})s?\b( ?\}})?", re.IGNORECASE
+)
 
 # Spellings that the grammar misreads: it takes "1 000" and "3 5" for sums, and 1e-3 for e - 3.
 _RESPELLINGS = [
@@ -50,31 +68,55 @@ def compute_score(
     prompt: str = "",
     finish_reason: str = "stop",
 ) -> bool:
-    """Whether the response's final answer equals the gold one, or one of a list of them.
+    """Return whether the response's final answer equals the gold one, or one of a list of them.
 
-    Pass `prompt` where a chat template may open a think block, and `finish_reason` so that a
-    response that was cut off is not judged by whichever number came last.
+    Pass `prompt` where a chat template may open a think block, and `finish_reason` so that half a
+    sentence is not taken for an answer.
     """
-    golds = gold_answers(ground_truth)
-    opened = "<think>" if prompt.rstrip().endswith("<think>") else ""
-    answer = final_answer(opened + solution_str, is_cut=finish_reason == "length")
+    return grade(solution_str, ground_truth, prompt, finish_reason)["score"]
+
+
+def grade(solution_str: str, ground_truth: Any, prompt: str, finish_reason: str) -> dict[str, bool]:
+    """Return `compute_score`'s result, with a part that says whether an answer was found at all."""
+    answer = final_answer(solution_str, prompt, is_cut=finish_reason == "length")
+    return {"score": _is_right(answer, ground_truth), MARKED_PART: bool(answer)}
+
+
+def _is_right(answer: str | None, ground_truth: Any) -> bool:
+    golds = [_gold_value(gold) for gold in gold_answers(ground_truth)]
     if not answer or len(answer) > max(_LONGEST_ANSWER, *(2 * len(gold) for gold in golds)):
         return False
-    return any(
-        _are_equal(_parse_gold(gold), _parse(answer)) and not _is_anagram(gold, answer)
-        for gold in golds
-    )
+    return any(_matches(gold, unwrap(answer)) for gold in golds)
 
 
-def _is_anagram(gold: str, answer: str) -> bool:
-    """The grammar reads the order BDAC as a product. A real one is written alphabetically."""
-    letters = sorted(gold)
-    is_ordered = gold.isalpha() and len(gold) > 2 and list(gold) != letters
-    return is_ordered and answer != gold and sorted(answer) == letters
+def _gold_value(gold: str) -> str:
+    """A gold answer is LaTeX, with or without delimiters, or a solution that boxes its result."""
+    return (final_answer(gold) if "\\boxed" in gold else None) or unwrap(gold)
+
+
+def _matches(gold: str, answer: str) -> bool:
+    gold_words, words = _words(gold), _words(answer)
+    # math-verify reads a word as a product of variables, so that "on" would equal "no". Only x, y
+    # and z spell no word.
+    if gold_words and words and not set(gold + answer) <= set("xyz"):
+        return gold_words == words
+    if NEGATION.search(answer) and not NEGATION.search(gold):
+        return False  # math-verify would drop the words of \boxed{5 \text{ is wrong}} as a unit.
+    return _are_equal(_parse(gold), _parse(answer))
+
+
+def _words(latex: str) -> set[str]:
+    """Return the phrases that an answer lists, in lower case, or nothing if it holds any maths."""
+    text = _SUBJECT.sub("", " ".join(_TEXT_MARKUP.sub(" ", latex).split()))
+    items = re.split(r",? and |,", text) if "(" not in text else [text]
+    phrases = [
+        _PHRASE.fullmatch(item.strip().replace("( ", "(").replace(" )", ")")) for item in items
+    ]
+    return {p[1].replace(" ", "").casefold() for p in phrases if p} if all(phrases) else set()
 
 
 def _are_equal(gold: list[Any], answer: list[Any]) -> bool:
-    """math-verify rounds to decimal places, under which all small numbers would be equal."""
+    """Compare with enough decimal places that small numbers do not all round to zero."""
     exponent = min((e for parsed in (*gold, *answer) for e in _exponents(parsed)), default=0)
     places = max(_DECIMAL_PLACES, _SIGNIFICANT_DIGITS - 1 - exponent)
     digits = _DIGITS_OF_A_DIFFERENCE + places - _DECIMAL_PLACES
@@ -82,7 +124,7 @@ def _are_equal(gold: list[Any], answer: list[Any]) -> bool:
 
 
 def _exponents(parsed: Any) -> Iterator[int]:
-    """The power of ten of each number in a parsed answer."""
+    """Yield the power of ten of each number in a parsed answer."""
     if getattr(parsed, "is_number", False):
         with suppress(Exception):  # SymPy raises many things for what it cannot evaluate.
             yield max(Decimal(str(abs(parsed.doit().evalf()))).adjusted(), _LOWEST_EXPONENT)
@@ -91,16 +133,18 @@ def _exponents(parsed: Any) -> Iterator[int]:
         yield from _exponents(part)
 
 
-def _parse_gold(gold: str) -> list[Any]:
-    """A gold answer is bare LaTeX, or a worked solution that boxes its result."""
-    result = final_answer(gold) if "\\boxed" in gold else None
-    return _parse(result or gold.strip("$"))
-
-
 @lru_cache(maxsize=4096)
 def _parse(latex: str) -> list[Any]:
     latex = " ".join(latex.translate(PLAIN_NUMERALS).split())
+    latex = _SCALE.sub(_multiply_out, latex)
     for pattern, replacement in _RESPELLINGS:
         latex = pattern.sub(replacement, latex)
     boxed = "\\boxed{" + latex + "}"
     return parse(boxed, _LATEX_ONLY, extraction_mode="first_match", parsing_timeout=None)
+
+
+def _multiply_out(scale: re.Match[str]) -> str:
+    r"""Respell `million` or `\text{million}` as a factor, and keep the braces balanced."""
+    opening, word, closing = scale.groups("")
+    rest = "" if opening and closing else opening + closing
+    return rf" \times {_SCALES[word.lower()]}{rest}"

@@ -1,4 +1,4 @@
-"""A copy of an environment, on its way from its episode to a reward function's process."""
+"""Copy an environment from its episode's worker process to the reward function's."""
 
 import pickle
 from contextlib import suppress
@@ -9,7 +9,7 @@ _CLASS = "__class__"
 
 
 def take_snapshot(environment: Any) -> dict[str, bytes]:
-    """Its class, and each attribute and property that can be pickled. A socket stays behind."""
+    """Pickle the class and each attribute and property separately, skipping any that fail."""
     snapshot = {}
     with suppress(Exception):  # Properties and pickling may raise anything.
         snapshot[_CLASS] = pickle.dumps(type(environment))
@@ -21,9 +21,9 @@ def take_snapshot(environment: Any) -> dict[str, bytes]:
 
 
 def restore_snapshot(snapshot: dict[str, bytes]) -> Any:
-    """An object with those values, and the methods of its class if this process can import that.
+    """Build an object with the snapshot's values, and its class's methods if that can be imported.
 
-    A subclass holds the values, so that they stand in for properties too.
+    The values become attributes of a new subclass, so that they override properties too.
     """
     values = {}
     for name, pickled in snapshot.items():

@@ -1,156 +1,195 @@
-"""What runs inside a reward worker: load the user's code, and answer jobs."""
+"""The main loop of a worker process: import the user's code, then run the pool's calls."""
 
 import asyncio
 import inspect
+import itertools
 import os
-from collections.abc import Awaitable
+import threading
+from collections import deque
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from megatron_fp4.errors import UserError
-from megatron_fp4.rewards.functions import describe_exception
-from megatron_fp4.rewards.grade import Grade
-from megatron_fp4.rewards.keeper import exit_as_python_would, keep
-from megatron_fp4.rewards.protocol import (
-    TICKS_PER_TIMEOUT,
+from megatron_fp4.workers.importing import describe_exception
+from megatron_fp4.workers.protocol import (
+    HEARTBEATS_PER_TIMEOUT,
     Answer,
-    Ask,
-    Begun,
-    Job,
-    Note,
-    Refused,
-    Service,
-    Tick,
-    Told,
+    Call,
+    Failure,
+    Heartbeat,
+    Loaded,
+    LoadedProgram,
+    Question,
+    Restart,
+    Result,
+    Shutdown,
+    Started,
 )
+from megatron_fp4.workers.supervisor import exit_forked_process, supervise
 
 
 def main(descriptor: int, trainer_pid: int) -> None:
+    """Become the supervisor, and fork a worker that talks to the pool over `descriptor`."""
     os.set_inheritable(descriptor, False)
-    keep(partial(_serve, Connection(descriptor)), trainer_pid)
+    supervise(partial(_serve, Connection(descriptor)), trainer_pid)
 
 
 def _serve(connection: Connection) -> None:
     with suppress(EOFError, ConnectionError):
-        config, program = connection.recv()
+        limits, program = connection.recv()
         loop = asyncio.new_event_loop()
-        # `asyncio.to_thread` would otherwise allow a few calls for each core, whatever the limit.
-        loop.set_default_executor(ThreadPoolExecutor(config.concurrency))
+        # The default executor has only a few threads for each core, which would cap the calls of
+        # `asyncio.to_thread` far below `reward.concurrency`.
+        loop.set_default_executor(ThreadPoolExecutor(limits.concurrency))
         asyncio.set_event_loop(loop)
         try:
-            service = program.load()
+            loaded = program.load()
         except UserError as error:
-            connection.send(Refused(str(error)))
+            connection.send(Failure(str(error)))
             return
-        connection.send(service.description)
-        Server(connection, service, loop, config.timeout_s / TICKS_PER_TIMEOUT).run()
+        connection.send(Loaded(loaded.is_async, loaded.cleanup is not None, loaded.info))
+        Server(connection, loaded, loop, limits.timeout_s / HEARTBEATS_PER_TIMEOUT).run()
 
 
+@dataclass
 class Server:
-    """A loop that calls the function for each job, and awaits what it returns if need be.
+    """Runs the handler for each call, and awaits its result if that is awaitable.
 
-    The call itself is made on the main thread with no event loop running, as in a script, so a
-    plain function may use `signal.alarm` or `asyncio.run`. All coroutines share one event loop.
+    The handler is called on the main thread with no event loop running, as in a script, so a
+    synchronous function may use `signal.alarm` or `asyncio.run`. All async calls share one loop.
+    A thread reads the pool's messages, so an answer arrives even while the main thread is blocked.
     """
 
-    def __init__(
-        self,
-        connection: Connection,
-        service: Service,
-        loop: asyncio.AbstractEventLoop,
-        tick_s: float,
-    ) -> None:
-        self._connection = connection
-        self._service = service
-        self._loop = loop
-        self._tick_s = tick_s
+    connection: Connection
+    program: LoadedProgram
+    loop: asyncio.AbstractEventLoop
+    heartbeat_s: float
+
+    def __post_init__(self) -> None:
         self._pid = os.getpid()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._asking: dict[int, asyncio.Future[Any]] = {}
-        self._next_tick: asyncio.TimerHandle | None = None
-        self._has_awaited = False
+        self._inbox: deque[Call | Shutdown | Exception] = deque()
+        self._inbox_size = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+        self._send_lock = threading.Lock()
+        self._question_numbers = itertools.count()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._paused: list[int] = []
+        self._heartbeat: asyncio.TimerHandle | None = None
+        self._uses_loop = False
 
     def run(self) -> None:
-        while True:
-            if self._has_awaited:  # Its clients need the loop between jobs too.
-                self._run_loop_until_message()
-            if self._connection.poll(0 if self._has_awaited else None):
-                self._receive(self._connection.recv())
+        threading.Thread(target=self._read_messages, name="pool messages", daemon=True).start()
+        while not isinstance(message := self._next_message(), Shutdown):
+            if isinstance(message, Exception):
+                raise message
+            self._start(message)
+        self.loop.run_until_complete(self._shut_down())
+
+    def ask(self, call_id: int, content: Any) -> Awaitable[Any]:
+        number = next(self._question_numbers)
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(lambda _: self._answers.pop(number))
+        self.send(Question(call_id, number, content))
+        return answer
+
+    @contextmanager
+    def pause_timeout(self, call_id: int) -> Iterator[None]:
+        self._paused.append(call_id)
+        try:
+            yield
+        finally:
+            self._paused.remove(call_id)
 
     def send(self, message: object) -> None:
-        self._leave_if_forked(None)
-        self._connection.send(message)
+        self._exit_if_forked(None)
+        with self._send_lock:
+            self.connection.send(message)
 
-    async def ask(self, ask: Ask) -> Any:
-        told = self._asking[ask.id] = self._loop.create_future()
-        self.send(ask)
-        return await told
+    async def _shut_down(self) -> None:
+        assert self.program.cleanup is not None
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(self.program.cleanup(), *self._tasks, return_exceptions=True)
 
-    def _receive(self, message: Job | Told) -> None:
-        if isinstance(message, Job):
-            self._start(message)
-        elif not (told := self._asking.pop(message.id)).cancelled():
-            told.set_result(message.content)
+    def _read_messages(self) -> None:
+        """Hand each answer to the loop that waits for it, and all else to the main thread."""
+        message = None
+        while not isinstance(message, Exception):
+            try:
+                message = self.connection.recv()
+            except Exception as error:
+                message = error
+            if not isinstance(message, Answer):
+                self._inbox.append(message)
+                os.eventfd_write(self._inbox_size, 1)
+            elif (answer := self._answers.get(message.number)) is not None:
+                answer.get_loop().call_soon_threadsafe(_set_result, answer, message.content)
 
-    def _run_loop_until_message(self) -> None:
-        self._loop.add_reader(self._connection, self._loop.stop)
-        self._loop.run_forever()
-        self._loop.remove_reader(self._connection)
+    def _next_message(self) -> Call | Shutdown | Exception:
+        # Async code may keep HTTP clients and the like, which need the loop between calls too.
+        while self._uses_loop:
+            self.loop.add_reader(self._inbox_size, self.loop.stop)
+            self.loop.run_forever()
+            self.loop.remove_reader(self._inbox_size)
+            if self._inbox:
+                break
+        os.eventfd_read(self._inbox_size)
+        return self._inbox.popleft()
 
-    def _start(self, job: Job) -> None:
-        self._connection.send(Begun(job.id))
+    def _start(self, call: Call) -> None:
+        self.send(Started(call.id))
         try:
-            result = self._service.call(job.responses, _Line(self, job.id))
-        except BaseException as error:  # Even sys.exit() fails only this job.
-            self._answer(job, error=error)
+            value = self.program.handler(call.payload, _CallContext(self, call.id))
+        except BaseException as error:  # Even sys.exit() fails only this call.
+            self._fail(call, error)
             return
-        if not inspect.isawaitable(result):
-            self._answer(job, result)
+        if not inspect.isawaitable(value):
+            self.send(Result(call.id, value))
             return
-        self._leave_if_forked(None)
-        self._has_awaited = True
-        self._tasks.add(task := self._loop.create_task(self._finish(job, result)))
+        self._exit_if_forked(None)
+        self._uses_loop = True
+        self._tasks.add(task := self.loop.create_task(self._await_result(call, value)))
         task.add_done_callback(self._tasks.remove)
-        self._next_tick = self._next_tick or self._loop.call_later(self._tick_s, self._tick)
+        self._heartbeat = self._heartbeat or self.loop.call_later(self.heartbeat_s, self._beat)
 
-    async def _finish(self, job: Job, pending: Awaitable[Any]) -> None:
+    async def _await_result(self, call: Call, pending: Awaitable[Any]) -> None:
         try:
-            result = await pending
+            value = await pending
         except BaseException as error:
-            self._answer(job, error=error)
+            self._fail(call, error)
         else:
-            self._answer(job, result)
+            self.send(Result(call.id, value))
 
-    def _tick(self) -> None:
-        self.send(Tick())
-        self._next_tick = self._loop.call_later(self._tick_s, self._tick) if self._tasks else None
+    def _beat(self) -> None:
+        self.send(Heartbeat(frozenset(self._paused)))
+        self._heartbeat = (
+            self.loop.call_later(self.heartbeat_s, self._beat) if self._tasks else None
+        )
 
-    def _answer(self, job: Job, result: Any = None, error: BaseException | None = None) -> None:
-        self._leave_if_forked(error)
-        count = len(job.responses)
-        if error is not None:
-            grades = [Grade.failed(describe_exception(error))] * count
-        else:
-            grades = self._service.read(result, count)
-        self._connection.send(Answer(job.id, grades))
+    def _fail(self, call: Call, error: BaseException) -> None:
+        self._exit_if_forked(error)
+        self.send(Result(call.id, Failure(describe_exception(error))))
 
-    def _leave_if_forked(self, error: BaseException | None) -> None:
-        """A child that the reward forked ends where it leaves the function, and never answers."""
+    def _exit_if_forked(self, error: BaseException | None) -> None:
+        """End a child that the user's code forked, so that it never writes to the pool."""
         if os.getpid() != self._pid:
-            exit_as_python_would(error)
+            exit_forked_process(error)
 
 
-@dataclass(frozen=True)
-class _Line:
-    server: Server
-    job_id: int
+def _set_result(answer: asyncio.Future[Any], content: Any) -> None:
+    if not answer.cancelled():
+        answer.set_result(content)
 
-    def tell(self, content: Any) -> None:
-        self.server.send(Note(self.job_id, content))
 
-    async def ask(self, content: Any) -> Any:
-        return await self.server.ask(Ask(self.job_id, content))
+class _CallContext:
+    """Implements `protocol.CallContext` for one call."""
+
+    def __init__(self, server: Server, call_id: int) -> None:
+        self.ask = partial(server.ask, call_id)
+        self.pause_timeout = partial(server.pause_timeout, call_id)
+        self.restart_worker = partial(server.send, Restart())

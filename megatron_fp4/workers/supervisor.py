@@ -1,7 +1,7 @@
-"""The parent of a reward worker, which sees to it that nothing a reward started outlives it.
+"""The parent process of a worker, which kills every process that the worker leaves behind.
 
-The keeper runs none of the user's code. So it can clean up after a worker that has crashed or is
-stuck inside a C call, and after a trainer that was killed.
+The supervisor runs none of the user's code. So it can still clean up when the worker has crashed or
+is stuck inside a C call, and when the trainer has been killed.
 """
 
 import ctypes
@@ -16,26 +16,27 @@ from typing import NoReturn
 
 import psutil
 
-# Asks a keeper to end its worker. No terminal or scheduler sends this signal.
-END_SIGNAL = signal.SIGRTMIN
-# As in a shell, a keeper's exit code is this plus the signal that ended its worker.
-SIGNALLED = 128
+# Asks a supervisor to kill its worker. No terminal or scheduler sends this signal.
+TERMINATE_SIGNAL = signal.SIGRTMIN
+# As in a shell, a supervisor's exit code is this plus the signal that killed its worker.
+SIGNAL_EXIT_BASE = 128
 
-# A scheduler sends these to every process of a job, and the trainer needs grades to end its step.
+# Slurm sends these to every process of a job. Workers must survive them, because the trainer needs
+# its workers to finish the current step before it saves and stops.
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(work: Callable[[], None], trainer_pid: int) -> NoReturn:
-    """Run `work` in a child process. When it or the trainer ends, end all of its descendants."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*_JOB_SIGNALS, signal.SIGCHLD, END_SIGNAL})
-    _die_with(trainer_pid, END_SIGNAL)
-    # Orphans come back to us, even those that have left their session.
+def supervise(work: Callable[[], None], trainer_pid: int) -> NoReturn:
+    """Run `work` in a child process. When it or the trainer ends, kill all its descendants."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*_JOB_SIGNALS, signal.SIGCHLD, TERMINATE_SIGNAL})
+    _set_parent_death_signal(trainer_pid, TERMINATE_SIGNAL)
+    # As a subreaper, this process adopts the worker's orphans, even those in another session.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    keeper_pid = os.getpid()
+    supervisor_pid = os.getpid()
     if not (worker_pid := os.fork()):
-        _become_worker(work, keeper_pid)
+        _become_worker(work, supervisor_pid)
     code = _wait_for(worker_pid)
     with suppress(ProcessLookupError):
         os.killpg(worker_pid, signal.SIGKILL)
@@ -46,11 +47,11 @@ def keep(work: Callable[[], None], trainer_pid: int) -> NoReturn:
         for process in descendants:
             with suppress(ChildProcessError):
                 os.waitpid(process.pid, 0)
-    os._exit(code if code >= 0 else SIGNALLED - code)
+    os._exit(code if code >= 0 else SIGNAL_EXIT_BASE - code)
 
 
-def exit_as_python_would(error: BaseException | None) -> NoReturn:
-    """End a forked process without unwinding into the code that it shares with its parent."""
+def exit_forked_process(error: BaseException | None) -> NoReturn:
+    """Exit with Python's usual code for `error`, without unwinding into the parent's frames."""
     if error is None:
         os._exit(0)
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
@@ -59,54 +60,56 @@ def exit_as_python_would(error: BaseException | None) -> NoReturn:
     os._exit(1)
 
 
-def _die_with(parent_pid: int, number: int) -> None:
+def _set_parent_death_signal(parent_pid: int, number: int) -> None:
+    """Have Linux send signal `number` when the parent dies. Exit if it has died already."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent_pid:
         sys.exit()
 
 
 def _wait_for(worker_pid: int) -> int:
-    """The worker's exit code, or 0 if it is to be ended. Orphans are reaped meanwhile."""
-    while signal.sigwait({signal.SIGCHLD, END_SIGNAL}) == signal.SIGCHLD:
+    """Reap children until the worker exits, and return its exit code, or 0 if asked to kill it."""
+    while signal.sigwait({signal.SIGCHLD, TERMINATE_SIGNAL}) == signal.SIGCHLD:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == worker_pid:
                 return os.waitstatus_to_exitcode(ended[1])
     return 0
 
 
-def _become_worker(work: Callable[[], None], keeper_pid: int) -> NoReturn:
+def _become_worker(work: Callable[[], None], supervisor_pid: int) -> NoReturn:
     try:
-        os.setsid()  # A reward that signals its own group does not reach the keeper.
-        _die_with(keeper_pid, signal.SIGKILL)
-        _outlast_job_signals()
+        os.setsid()  # If the user's code signals its process group, that spares the supervisor.
+        _set_parent_death_signal(supervisor_pid, signal.SIGKILL)
+        _ignore_job_signals()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         work()
     except BaseException as error:
-        exit_as_python_would(error)
-    exit_as_python_would(None)
+        exit_forked_process(error)
+    exit_forked_process(None)
 
 
-def _outlast_job_signals() -> None:
-    """Ignore the scheduler's signals in this process, but in none that the reward starts."""
+def _ignore_job_signals() -> None:
+    """Ignore the scheduler's signals in this process, but not in those that it starts."""
 
-    # A handler, since SIG_IGN would pass to the programs that the reward runs.
+    # This is a handler that does nothing, because SIG_IGN would be inherited across exec.
     def ignore(*_: object) -> None:
         pass
 
-    usual = {number: signal.signal(number, ignore) for number in _JOB_SIGNALS}
+    original_handlers = {number: signal.signal(number, ignore) for number in _JOB_SIGNALS}
     forking = threading.local()
 
-    # A child may be terminated before it has run at all, so the signals wait until it is ready.
-    def hold() -> None:
+    # A child may be sent SIGTERM right after the fork, while it still has the handler above. So the
+    # signals are blocked across the fork, until the child has restored the original handlers.
+    def block() -> None:
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
 
-    def release() -> None:
+    def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
     def restore() -> None:
-        for number, handler in usual.items():
+        for number, handler in original_handlers.items():
             if signal.getsignal(number) is ignore:
                 signal.signal(number, handler)
-        release()
+        unblock()
 
-    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

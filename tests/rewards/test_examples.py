@@ -24,7 +24,7 @@ def test_the_shaped_reward_reports_its_parts_and_pays_nothing_for_unfinished_thi
         ]
 
 
-def test_the_judge_is_asked_sixteen_times_at_once_through_one_client():
+def test_the_judge_reward_makes_concurrent_requests_through_one_client():
     everyone = threading.Barrier(16)
 
     def verdict(case):
@@ -42,7 +42,7 @@ def test_the_judge_is_asked_sixteen_times_at_once_through_one_client():
     assert "gave no verdict" in unsure.error
 
 
-def test_only_code_that_gets_through_the_tests_in_time_passes():
+def test_the_unit_test_reward_pays_only_code_that_passes_within_its_limits():
     prompt = replace(PROMPT, row={"tests": "assert add(2, 3) == 5"})
     codes = [
         "def add(a, b): return a + b",

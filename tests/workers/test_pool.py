@@ -1,3 +1,5 @@
+"""The worker pool, driven through a `Grader`."""
+
 import os
 import signal
 import subprocess
@@ -15,8 +17,8 @@ from megatron_fp4.rewards import Grade, Grader
 from tests.support.grading import grade, open_grader, reward_file
 from tests.support.runs import environment
 
-# Each test writes what the reward function should do as the response.
-OBEDIENT = """
+# This reward evaluates the response as Python, so each test can script what a call does.
+SCRIPTED_REWARD = """
 import asyncio, inspect, multiprocessing, os, signal, subprocess, sys, time
 
 def score(data_source, solution_str, ground_truth, extra_info):
@@ -67,7 +69,7 @@ async def meet(count):
 """
 
 
-def ends(pid):
+def exits_soon(pid):
     with suppress(psutil.NoSuchProcess):
         for _ in range(600):
             if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
@@ -79,17 +81,17 @@ def ends(pid):
 
 
 @pytest.fixture(scope="module")
-def obedient(tmp_path_factory):
-    return reward_file(tmp_path_factory.mktemp("reward"), OBEDIENT)
+def scripted(tmp_path_factory):
+    return reward_file(tmp_path_factory.mktemp("reward"), SCRIPTED_REWARD)
 
 
 @pytest.fixture(scope="module")
-def grader(obedient):
-    with Grader(RewardConfig(function=obedient, timeout_s=60)) as grader:
+def grader(scripted):
+    with Grader(RewardConfig(function=scripted, timeout_s=60)) as grader:
         yield grader
 
 
-def test_grades_keep_their_order_when_workers_finish_out_of_it(grader):
+def test_grades_keep_their_order_when_workers_finish_out_of_order(grader):
     grades = grade(grader, "time.sleep(0.1) or 0", *map(str, range(1, 256)))
     assert grades == [Grade(float(number)) for number in range(256)]
     assert grade(grader) == []
@@ -105,7 +107,7 @@ def test_grades_keep_their_order_when_workers_finish_out_of_it(grader):
         ("os.killpg(0, signal.SIGTERM) or os.killpg(0, signal.SIGINT) or 1", Grade(1.0)),
     ],
 )
-def test_a_result_becomes_a_grade(response, expected, grader):
+def test_a_reward_functions_return_value_becomes_a_grade(response, expected, grader):
     assert grade(grader, response) == [expected]
 
 
@@ -124,9 +126,9 @@ def test_a_result_becomes_a_grade(response, expected, grader):
         ("os.kill(os.getpid(), signal.SIGKILL)", "crashed its process (Killed)"),
     ],
 )
-def test_a_failure_is_an_error_for_that_response_alone(response, cause, grader):
+def test_a_failing_call_fails_only_its_own_response(response, cause, grader):
     before, failed, after = grade(grader, "1", response, "0")
-    assert (before, failed.reward, after) == (Grade(1.0), 0.0, Grade(0.0))
+    assert (before, failed.reward, after) == (Grade(1.0), None, Grade(0.0))
     assert cause in failed.error
 
 
@@ -144,26 +146,26 @@ def test_a_failure_is_an_error_for_that_response_alone(response, cause, grader):
         ("signal.signal(signal.SIGALRM, signal.SIG_DFL) == signal.SIG_DFL", 1),
     ],
 )
-def test_a_reward_behaves_as_in_a_plain_process_and_its_children_never_answer(
+def test_a_reward_can_fork_and_use_signals_and_its_children_send_no_result(
     response, reward, grader
 ):
     grades = grade(grader, response, response, "11", "12", "13")
     assert grades == [Grade(reward), Grade(reward), Grade(11), Grade(12), Grade(13)]
 
 
-def test_async_calls_share_a_loop_and_run_together_up_to_the_limit(obedient):
-    with open_grader(obedient.replace(":score", ":async_score"), concurrency=16) as grader:
+def test_async_calls_share_a_loop_and_run_together_up_to_the_limit(scripted):
+    with open_grader(scripted.replace(":score", ":async_score"), concurrency=16) as grader:
         assert grade(grader, *["meet(16)"] * 40) == [Grade(16.0)] * 40
 
 
-def test_a_call_is_not_charged_for_the_time_in_which_others_block_the_loop(obedient):
-    with open_grader(obedient.replace(":score", ":async_score"), timeout_s=2) as grader:
+def test_a_call_is_not_charged_for_the_time_in_which_others_block_the_loop(scripted):
+    with open_grader(scripted.replace(":score", ":async_score"), timeout_s=2) as grader:
         grades = grade(grader, "meet(2)", *["time.sleep(0.5) or 1"] * 5, "meet(2)")
     assert grades == [Grade(2.0), *[Grade(1.0)] * 5, Grade(2.0)]
 
 
-def test_what_a_reward_prints_reaches_the_terminal_as_text(obedient, capsys):
-    with open_grader(obedient) as grader:
+def test_what_a_reward_prints_reaches_the_terminal_as_text(scripted, capsys):
+    with open_grader(scripted) as grader:
         grade(grader, r"print('\x1b[2Jgone') or os.write(2, b'\x1b]0;\xff')")
         assert grade(grader, "print('x' * 100_000) or os.write(1, b'abc')") == [Grade(3.0)]
     shown = capsys.readouterr().err
@@ -174,8 +176,8 @@ def test_what_a_reward_prints_reaches_the_terminal_as_text(obedient, capsys):
 @pytest.mark.parametrize(
     ("function", "hang"), [("score", "time.sleep(600)"), ("async_score", "asyncio.sleep(600)")]
 )
-def test_a_hung_worker_is_replaced_and_its_programs_end(function, hang, obedient):
-    with open_grader(obedient.replace(":score", f":{function}"), timeout_s=1) as grader:
+def test_a_hung_worker_is_replaced_and_its_subprocesses_are_killed(function, hang, scripted):
+    with open_grader(scripted.replace(":score", f":{function}"), timeout_s=1) as grader:
         program, hung = grade(grader, "stray()", hang)
         assert "reward.timeout_s" in hung.error
         assert not psutil.pid_exists(int(program.reward))
@@ -183,7 +185,7 @@ def test_a_hung_worker_is_replaced_and_its_programs_end(function, hang, obedient
     assert not psutil.pid_exists(int(replacement.reward))
 
 
-# What a response does with its own number, and the error that it must get, if any.
+# The script of response number n, and the error that it must get. With None, its reward must be n.
 BEHAVIOURS = [
     ("{n}", None),
     ("asyncio.sleep(0.05, {n})", None),
@@ -200,13 +202,13 @@ BEHAVIOURS = [
 @pytest.mark.parametrize("function", ["score", "async_score"])
 @settings(max_examples=2)
 @given(mix=st.permutations([*BEHAVIOURS, *BEHAVIOURS[:6] * 3]), workers=st.integers(2, 3))
-def test_in_any_mix_each_response_gets_its_own_outcome_and_no_process_is_left(
-    function, obedient, mix, workers
+def test_any_mix_of_faults_gives_each_call_its_own_result_and_leaks_no_process(
+    function, scripted, mix, workers
 ):
     mark = f"stray-of-{os.getpid()}"
     before = set(psutil.Process().children(recursive=True))
     responses = [code.format(n=n).replace("MARK", repr(mark)) for n, (code, _) in enumerate(mix)]
-    spec = obedient.replace(":score", f":{function}")
+    spec = scripted.replace(":score", f":{function}")
     with open_grader(spec, timeout_s=1, workers=workers) as grader:
         grades = grade(grader, *responses)
     for n, ((_, error), outcome) in enumerate(zip(mix, grades, strict=True)):
@@ -215,20 +217,20 @@ def test_in_any_mix_each_response_gets_its_own_outcome_and_no_process_is_left(
     assert not [p for p in psutil.process_iter(["cmdline"]) if mark in (p.info["cmdline"] or ())]
 
 
-def test_a_worker_that_died_while_idle_costs_no_grade(obedient):
-    with open_grader(obedient) as grader:
+def test_a_worker_that_died_while_idle_fails_no_call(scripted):
+    with open_grader(scripted) as grader:
         os.kill(int(grade(grader, "os.getpid()")[0].reward), signal.SIGKILL)
         assert grade(grader, "1") == [Grade(1.0)]
 
 
-def test_a_busy_worker_and_its_programs_die_with_a_killed_trainer(obedient):
+def test_a_busy_worker_and_its_subprocesses_die_with_a_killed_trainer(scripted):
     script = f"""
 from tests.support.grading import grade, open_grader
-grade(open_grader({obedient!r}), "print(os.getpid(), stray()) or sum(range(10**12))")
+grade(open_grader({scripted!r}), "print(os.getpid(), stray()) or sum(range(10**12))")
 """
     command = [sys.executable, "-c", script]
     with subprocess.Popen(command, stderr=subprocess.PIPE, env=environment()) as trainer:
         worker, program = map(int, trainer.stderr.readline().split())
         trainer.kill()
-        assert ends(worker)
-        assert ends(program)
+        assert exits_soon(worker)
+        assert exits_soon(program)

@@ -1,1 +1,0 @@
-"""Episodes of several turns. `chat`, `tools` and `program` run in the workers, the rest here."""

@@ -1,1 +1,0 @@
-"""Import paths that a released example offered, and that therefore keep working."""

@@ -1,1 +1,0 @@
-"""The earlier home of the maths reward."""
