@@ -1,1 +1,1 @@
-"""The record that passes from the sampler to the learner, its files, and their gap."""
+"""Rollouts as they pass from the sampler to the learner: records, files and log-prob gaps."""

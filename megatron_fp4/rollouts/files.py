@@ -1,4 +1,4 @@
-"""Rollouts as JSONL rows. An FP32 log-prob is written as the double that equals it."""
+"""Read and write rollouts as JSONL. FP32 log-probs are written as doubles, and so stay exact."""
 
 import json
 import os
@@ -13,11 +13,15 @@ from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.rollouts.record import Rollout
 
 Row = dict[str, Any]
-MOST_ROW_BYTES = 1 << 26
+MAX_ROW_BYTES = 1 << 26
 
 
 def rollout_row(rollout: Rollout, *, is_episode: bool = False) -> Row:
-    """A mask of all ones is written only for an episode, so that its file's column has no gaps."""
+    """Return a rollout's columns.
+
+    A mask of all ones is left out, except for an episode, so that every row of an episode file has
+    the same columns.
+    """
     row = {
         "prompt_ids": rollout.prompt_ids.tolist(),
         "response_ids": rollout.response_ids.tolist(),
@@ -30,9 +34,9 @@ def rollout_row(rollout: Rollout, *, is_episode: bool = False) -> Row:
 
 
 def read_rollouts(path: Path, model: Architecture) -> list[tuple[Row, Rollout]]:
-    """Each row, and its tokens as a rollout with no log-probs."""
+    """Return each row of a rollout file, with its tokens as a rollout that has no log-probs."""
     rows = []
-    for line, row in read_jsonl(path, MOST_ROW_BYTES):
+    for line, row in read_jsonl(path, MAX_ROW_BYTES):
         where = f"{path}, line {line}"
         prompt, response = _ids(row, "prompt_ids", where), _ids(row, "response_ids", where)
         check_tokens(prompt, response, model, where)
@@ -57,7 +61,7 @@ def check_tokens(prompt: list[Any], response: list[Any], model: Architecture, wh
 
 
 def read_mask(row: Row, tokens: int, where: str) -> list[int] | bool:
-    """The row's `response_mask`. Without one, every token was sampled."""
+    """Return the row's `response_mask`, or True if it has none and so every token was sampled."""
     mask = row.get("response_mask")
     if mask is None:
         return True
@@ -69,24 +73,24 @@ def read_mask(row: Row, tokens: int, where: str) -> list[int] | bool:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether `path` is a pipe or a device, which is written to and never replaced."""
+    """Tell whether `path` is a pipe or a device, which must be written to and never replaced."""
     return path.exists() and not path.is_file()
 
 
 def check_writable(path: Path) -> None:
-    """Fail before the work, not after it."""
+    """Raise `UserError` if `path` cannot be written. Call this before the work that fills it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise unwritable(path, error) from error
+        raise write_error(path, error) from error
     target = path.resolve()
     needed = [path] if is_stream(path) else [target.parent, *filter(Path.exists, [target])]
-    if path.is_dir() or not all(os.access(place, os.W_OK) for place in needed):
+    if path.is_dir() or not all(os.access(entry, os.W_OK) for entry in needed):
         raise UserError(f"Cannot write {path}. Name a file in a folder that you may write to.")
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    """A file appears whole or not at all, so the output may be the input. A link is followed."""
+    """Write a JSONL file atomically, so `path` may also be the input. Symlinks are followed."""
     target = path.resolve()
     draft = path if is_stream(path) else unfinished(target)
     try:
@@ -96,10 +100,10 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
         if draft != path:
             publish(target)
     except OSError as error:
-        raise unwritable(path, error) from error
+        raise write_error(path, error) from error
 
 
-def unwritable(path: Path, error: OSError) -> UserError:
+def write_error(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot write {path}: {error.strerror}.")
 
 

@@ -1,4 +1,4 @@
-"""The gap between the sampler's log-probs and the learner's."""
+"""Measure the gap between the learner's log-probs and the sampler's."""
 
 from collections.abc import Sequence
 
@@ -12,14 +12,19 @@ Gaps = NDArray[np.float64]
 
 
 def logprob_gaps(rollouts: Sequence[Rollout], learned: Sequence[ArrayLike]) -> Gaps:
-    """Learner minus sampler for every sampled token. In float64, only equal values give zero."""
+    """Return learner minus sampler for all sampled tokens: [sampled tokens] float64.
+
+    learned: the learner's log-probs for each rollout, [response tokens]. The subtraction is in
+        float64, so a gap is zero only if the two values are equal.
+    """
     return np.concatenate([_gaps(*pair) for pair in zip(rollouts, learned, strict=True)])
 
 
 def merged_gaps(rollouts: Sequence[Rollout], learned: Sequence[Floats]) -> Gaps:
-    """`logprob_gaps` on every rank, when a rank's `learned` is empty for the others' rollouts.
+    """Return the `logprob_gaps` of all ranks' rollouts, on every rank.
 
-    For a rollout whose gaps are all zero, only their number travels.
+    Each rank's `learned` is empty for the rollouts that other ranks scored. If a rollout's gaps are
+    all zero, only their count is sent.
     """
     own = {i: _gaps(rollouts[i], row) for i, row in enumerate(learned) if len(row)}
     parts = world.merge({i: gaps if gaps.any() else len(gaps) for i, gaps in own.items()})

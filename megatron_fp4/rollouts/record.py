@@ -1,4 +1,4 @@
-"""The records that pass from the data to the sampler, and from the sampler to the learner."""
+"""The sampler's input, a `Request`, and its output, a `Rollout`, which the learner trains on."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,16 +13,22 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Request:
-    """One turn to sample. `seed` alone decides its noise, whichever rank or batch serves it.
+    """Asks the sampler for one turn.
 
-    `max_new_tokens` lowers the sampler's limit for this one. `earlier_ids` are what has followed
-    the prompt in an episode's earlier turns, and count towards the sampler's limit.
+    seed: determines the sampling noise, whichever rank or batch serves the request.
+    max_new_tokens: a limit for this turn, if it is lower than the sampler's own.
+    earlier_ids: in an episode, the tokens between the prompt and this turn. They count towards the
+        sampler's `max_new_tokens`.
+    stop: strings that end this turn, besides those of `rollout.stop`.
+    slot: tells apart the turns that one episode has in the sampler at once. It changes no token.
     """
 
     prompt_ids: list[int]
     seed: int
     max_new_tokens: int | None = None
     earlier_ids: list[int] = field(default_factory=list)
+    stop: tuple[str, ...] = ()
+    slot: int = field(default=0, repr=False)
 
     @property
     def input_ids(self) -> list[int]:
@@ -31,13 +37,13 @@ class Request:
 
 
 class Rollout:
-    """A prompt and all that follows it.
+    """A prompt and its response, which in an episode includes the messages between turns.
 
-    prompt_ids, response_ids: int32. The response includes its stop token.
+    prompt_ids, response_ids: [tokens] int32. The response includes its stop token.
     response_mask: [response tokens] bool, true where the model sampled the token. Only those
         tokens have a log-prob and are learned from. By default all are.
     logprobs: [response tokens] FP32, the sampler's, and 0 where the mask is false. It is empty
-        for text that no sampler made.
+        for text that was not sampled here, such as `sft`'s.
     """
 
     def __init__(
@@ -50,7 +56,7 @@ class Rollout:
     ) -> None:
         self.prompt_ids: TokenIds = np.asarray(prompt_ids, np.int32)
         self.response_ids: TokenIds = np.asarray(response_ids, np.int32)
-        # Another engine's doubles stay doubles: rounding them could hide a difference.
+        # `align` may pass another engine's float64 log-probs. Rounding them could hide a gap.
         self.logprobs: Floats = np.asarray(logprobs, getattr(logprobs, "dtype", np.float32))
         self.finish_reason = finish_reason
         self.response_mask = np.broadcast_to(
@@ -71,7 +77,7 @@ class Rollout:
 
     @property
     def input_ids(self) -> TokenIds:
-        """The tokens that a forward reads. The last one is only ever a target."""
+        """The tokens that a forward reads: all but the last, which is only ever a target."""
         return np.concatenate((self.prompt_ids, self.response_ids[:-1]))
 
     def __eq__(self, other: object) -> bool:

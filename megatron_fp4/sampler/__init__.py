@@ -1,4 +1,4 @@
-"""Megatron's DynamicInferenceEngine over the policy."""
+"""The inference side: schedules requests with Megatron's engine, and runs them on the policy."""
 
 from megatron_fp4.sampler.sampler import Sampler
 

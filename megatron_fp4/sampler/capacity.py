@@ -1,126 +1,103 @@
-"""Size and assemble Megatron's inference engine."""
+"""Size the sampler's batches and its KV cache for a rollout."""
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 import torch
-from megatron.core.inference.config import AsyncScheduleMode, InferenceConfig
-from megatron.core.inference.engines import DynamicInferenceEngine
 
-from megatron_fp4.compat.inference_context import CachelessContext
 from megatron_fp4.config.sampling import RolloutConfig
 from megatron_fp4.errors import UserError
+from megatron_fp4.families.cache_layout import PAGE_TOKENS
+from megatron_fp4.families.drafter import DrafterShape
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.parallel import world
-from megatron_fp4.parallel.experts import ExpertNetwork
-from megatron_fp4.plan.sizes import most_drafts
-from megatron_fp4.sampler.bursts import MOST_STEPS, Bursts
-from megatron_fp4.sampler.controller import Controller
-from megatron_fp4.sampler.decode import Burst, DecodeBatch
-from megatron_fp4.sampler.draft_budget import DraftBudget
-from megatron_fp4.sampler.drafts import Drafter, NgramDrafter
-from megatron_fp4.sampler.kv_cache import PAGE_TOKENS, KVCache
-from megatron_fp4.sampler.states import RequestStates
+from megatron_fp4.plan.card import CACHE_SHARE
+from megatron_fp4.sampler.cache import Cache
 from megatron_fp4_kernels.runtime.sizes import cdiv, round_up
 
-# Of the free memory, the rest being for the prefill's activations and the logits.
-CACHE_SHARE = 0.8
 
+class Capacity(NamedTuple):
+    """What a rollout asks of a replica's sampler.
 
-@dataclass(frozen=True)
-class Capacity:
-    """How many responses a replica decodes at a time, and the longest sequence.
-
-    Sequences may be as long as `wished_tokens` too, if the KV cache turns out to hold one.
+    requests: how many it would decode at a time.
+    tokens: the longest sequence, which the KV cache must hold.
+    optional_tokens: a greater length to allow as far as the KV cache holds it.
     """
 
     requests: int
     tokens: int
-    wished_tokens: int = 0
+    optional_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes for which a scheduler and its model runner are built.
+
+    sequences: the most that are admitted at a time.
+    batch_tokens: the most tokens in one prefill.
+    length: the longest sequence that the page table can describe.
+    drafts: the most draft tokens of one sequence in a decode step.
+    pages: the size of the KV cache. Padding tokens write to its last page.
+    """
+
+    sequences: int
+    batch_tokens: int
+    length: int
+    drafts: int
+    pages: int
 
     @property
-    def most_tokens(self) -> int:
-        return max(self.tokens, self.wished_tokens)
+    def cache_tokens(self) -> int:
+        return self.padding_page * PAGE_TOKENS
+
+    @property
+    def padding_page(self) -> int:
+        return self.pages - 1
+
+    @property
+    def page_table_width(self) -> int:
+        return cdiv(self.length + self.drafts, PAGE_TOKENS)
 
 
-def build_engine(
-    policy: Policy,
-    config: RolloutConfig,
-    stop_ids: tuple[int, ...],
-    capacity: Capacity,
-    network: ExpertNetwork,
-    drafter: Drafter | None = None,
-) -> DynamicInferenceEngine:
-    """A suspended engine, whose KV cache is not allocated. By default n-grams make the drafts."""
+def fit_limits(
+    policy: Policy, config: RolloutConfig, capacity: Capacity, drafter: DrafterShape | None
+) -> Limits:
+    """Return the limits that serve `capacity` in the free memory. Every rank must call this."""
     tp = policy.config.tensor_model_parallel_size
     batch_tokens = round_up(config.max_batch_tokens, tp)
-    requests = min(round_up(capacity.requests, tp), batch_tokens)
-    # The control's attention waits for the host, and its tokens depend on their neighbours.
-    is_aligned = policy.precision.aligned
-    drafts = most_drafts(policy.architecture, config.draft_tokens) if is_aligned else 0
-    cache = KVCache(policy)
-    states = RequestStates(policy, requests, drafts)
-    pages = _cache_pages(config, cache.page_bytes(), states, capacity)
-    context = CachelessContext(
-        model_config=policy.config,
-        inference_config=InferenceConfig(
-            block_size_tokens=PAGE_TOKENS,
-            buffer_size_gb=pages * cache.page_bytes(in_bf16=True) / 2**30,
-            max_requests=requests,
-            max_tokens=batch_tokens,
-            max_sequence_length=capacity.most_tokens + drafts,
-            enable_chunked_prefill=True,
-            enable_prefix_caching=config.prefix_cache,
-            async_sched_mode=AsyncScheduleMode.LEGACY,
-            start_suspended=True,
-            gc_mode="default",
-        ),
-    )
-    batch = DecodeBatch(
-        policy,
-        cache,
-        states,
-        network,
-        (drafter or NgramDrafter(requests * capacity.tokens)) if drafts else None,
-        stop_ids,
-        largest=Burst(MOST_STEPS, requests, drafts),
-        page_table_width=context.max_kv_block_count,
-        spare_page=context.kv_block_allocator.dummy_block_idx,
-    )
-    budget = DraftBudget(policy.architecture, policy.precision, drafts)
-    bursts = Bursts(batch, budget, fixed_shapes=config.cuda_graphs and is_aligned)
-    return DynamicInferenceEngine(Controller(context, bursts, stop_ids), context)
+    sequences = min(round_up(capacity.requests, tp), batch_tokens)
+    length = max(capacity.tokens, capacity.optional_tokens)
+    # Under `naive-nvfp4` a token depends on its neighbours in the batch, so drafts would change it.
+    drafts = policy.architecture.limit_drafts(config.draft_tokens) * policy.precision.aligned
 
-
-def _cache_pages(
-    config: RolloutConfig, page: int, states: RequestStates, capacity: Capacity
-) -> int:
-    requests, free = states.slots, (_free_bytes() - states.nbytes) * CACHE_SHARE
-    # One more page for each request takes its last drafts, and one takes the padding.
-    wanted = requests * (cdiv(capacity.most_tokens, PAGE_TOKENS) + 1) + 1
-    tokens = capacity.tokens
-    per_request = cdiv(tokens, PAGE_TOKENS)
+    cache = Cache(policy, drafts, drafter)
+    page_bytes, state_bytes = cache.page_bytes, sequences * cache.slot_bytes
+    free = (_free_bytes() - state_bytes) * CACHE_SHARE
     allowed = config.kv_cache_gb * 2**30 if config.kv_cache_gb else free
+    # Each sequence has one more page for its last drafts, and padding has a page too.
+    wanted = sequences * (cdiv(length, PAGE_TOKENS) + 1) + 1
     # A pipeline stage that has only delta-nets needs no memory for its pages.
-    held = min(wanted, int(allowed // page)) if page else wanted
-    counts, lacking = zip(*world.gather((held, states.nbytes * (free < 0))), strict=True)
-    if max(lacking):
+    own_pages = min(wanted, int(allowed // page_bytes)) if page_bytes else wanted
+    page_counts, unmet = zip(*world.gather((own_pages, state_bytes * (free < 0))), strict=True)
+    if max(unmet):
         raise UserError(
-            f"The delta-nets' states for {requests} requests need {max(lacking) / 2**30:.3g} GiB, "
+            f"The delta-nets' states for {sequences} requests need {max(unmet) / 2**30:.3g} GiB, "
             "which is more than is free. Lower rollout.max_requests, or raise parallel.tp."
         )
-    pages = min(counts)
-    if pages < per_request + 1:
+    pages, needed = min(page_counts), cdiv(capacity.tokens, PAGE_TOKENS) + 1
+    if pages < needed:
         raise UserError(
-            f"The KV cache has {pages * page / 2**30:.3g} GiB, but a sequence of {tokens} tokens "
-            f"needs {(per_request + 1) * page / 2**30:.3g}. Raise rollout.kv_cache_gb or "
-            "parallel.tp, or lower rollout.max_new_tokens."
+            f"The KV cache has {pages * page_bytes / 2**30:.3g} GiB, but a sequence of "
+            f"{capacity.tokens} tokens needs {needed * page_bytes / 2**30:.3g}. Raise "
+            "rollout.kv_cache_gb or parallel.tp, or lower rollout.max_new_tokens."
         )
-    return pages
+    return Limits(sequences, batch_tokens, length, drafts, pages)
 
 
 def _free_bytes() -> int:
+    """Return this rank's share of the free memory on its GPU, or of half the host's."""
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not torch.cuda.is_available():
         return psutil.virtual_memory().available // (2 * local_ranks)

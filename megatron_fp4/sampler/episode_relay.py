@@ -1,48 +1,53 @@
-"""The episodes of one replica, as all its ranks see them."""
+"""Keep all ranks of a replica informed of the episodes that run on its leader."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from megatron_fp4.parallel import world
-from megatron_fp4.rollouts.episodes import Episodes, Move, SingleTurns
+from megatron_fp4.rollouts.episodes import EpisodeEvent, Episodes, SingleTurns
 from megatron_fp4.rollouts.record import Request, Rollout
 
 
-class Roster:
-    """Knows which episodes owe a move. Every TP and PP rank learns of a move at the same step.
+class EpisodeRelay:
+    """Gives every TP and PP rank each episode's events before the same step of the sampler.
 
-    `episodes` run on the replica's leader, which passes their moves on while any is owed. Without
-    them each request is a single turn, whose moves every rank knows. Every rank must create it.
+    `episodes` run on the replica's leader, which broadcasts their events. Without them each request
+    is a single turn, whose events every rank works out for itself. Every rank must create a relay.
+
+    pending: the episodes that have started and not ended, and so have an event to come.
+    starting: those among them that have not yet requested their first turn.
     """
 
     def __init__(self, requests: Sequence[Request], episodes: Episodes | None) -> None:
         self._episodes = episodes or SingleTurns(requests)
-        self._is_host = episodes is None or world.is_replica_leader()
-        self._from_leader = None if episodes is None else world.replica_broadcast()
-        self._owing: set[int] = set()
+        self._runs_episodes = episodes is None or world.is_replica_leader()
+        self._broadcast = None if episodes is None else world.replica_broadcast()
+        self.pending: set[int] = set()
         self.starting: set[int] = set()
-
-    @property
-    def is_owed(self) -> bool:
-        return bool(self._owing)
 
     def start(self, index: int) -> None:
         self.starting.add(index)
-        self._owing.add(index)
-        if self._is_host:
+        self.pending.add(index)
+        if self._runs_episodes:
             self._episodes.start(index)
 
-    def answer(self, index: int, turn: Rollout) -> None:
-        self._owing.add(index)
-        if self._is_host:
-            self._episodes.answer(index, turn)
+    def deliver(self, index: int, turn: Rollout, slot: int) -> None:
+        if self._runs_episodes:
+            self._episodes.deliver(index, turn, slot)
 
-    def moves(self, patience: float) -> list[Move]:
-        if not self._owing:
+    def abort(self, indices: Collection[int]) -> None:
+        self.pending.difference_update(indices)
+        self.starting.difference_update(indices)
+        if self._runs_episodes:
+            self._episodes.abort(indices)
+
+    def poll(self, timeout: float) -> list[EpisodeEvent]:
+        if not self.pending:
             return []
-        moves = self._episodes.moves(patience) if self._is_host else []
-        if self._from_leader is not None:
-            moves = self._from_leader(moves)
-        for index, _ in moves:
-            self._owing.remove(index)
+        events = self._episodes.poll(timeout) if self._runs_episodes else []
+        if self._broadcast is not None:
+            events = self._broadcast(events)
+        for index, event in events:
             self.starting.discard(index)
-        return moves
+            if isinstance(event, Rollout):
+                self.pending.remove(index)
+        return events

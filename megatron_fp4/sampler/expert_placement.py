@@ -1,54 +1,56 @@
-"""Where the experts are during a rollout. No result depends on it, so it may suit decode."""
+"""Place the experts for a rollout. No result depends on the EP size, so it can suit decode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_fp4.model.forward_context import ExpertWeights, MoEContext
 from megatron_fp4.model.policy import Policy
-from megatron_fp4.model.routed_experts import ExpertShard
 from megatron_fp4.parallel import world
-from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.parallel.transport import Transport
 from megatron_fp4_kernels.gemm.grouped import Weights
 
 
 class ExpertPlacement:
-    """The experts at the sampler's own EP size, which divides the learner's.
+    """Holds the experts at the sampler's EP `size`, which must divide the learner's.
 
-    Neighbouring ranks of the learner's EP group pool their experts, and each keeps a copy of the
-    pool for the rollout. At size 1 that is all of them, and replicas decode with no collective.
+    Neighbouring ranks of the learner's EP group form a pool. They all-gather their experts, and
+    each keeps the pool's experts for the rollout. At size 1 every rank has all the experts, so
+    replicas decode with no collective. At the learner's size nothing is copied.
     """
 
     def __init__(self, policy: Policy, size: int) -> None:
         self.policy = policy
         self.gathered_bytes = 0
-        learner = policy.network.transport
-        self.pool, sampler = _split(learner, size)
-        self.network = policy.network if sampler is learner else ExpertNetwork(sampler)
+        self.pool, transport = _split(policy.dispatcher.transport, size)
+        self.dispatcher = TokenDispatcher(transport, policy.traffic)
+        self.weights: Mapping[int, ExpertWeights] = {}
+
+    @property
+    def context(self) -> MoEContext:
+        """The context for the sampler's forwards. It has weights only inside `serving`."""
+        return MoEContext(self.weights, self.dispatcher)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Gather the experts as they are now, and free the copies at the end."""
-        blocks = self.policy.moe_blocks.values()
-        before = [block.borrowed for block in blocks]
-        self.gathered_bytes = 0
+        """Gather the policy's current experts for one rollout, and free the copies at its end."""
+        self.weights = self.gather(self.policy.moe_context().weights)
         try:
-            for block in blocks:
-                own = block.shard
-                block.borrowed = ExpertShard(
-                    self.place(own.gate_up), self.place(own.down), self.network
-                )
             yield
         finally:
-            for block, shard in zip(blocks, before, strict=True):
-                block.borrowed = shard
-            self._hand_over_traffic()
+            self.weights = {}
+
+    def gather(self, own: Mapping[int, ExpertWeights]) -> dict[int, ExpertWeights]:
+        """Return the pool's experts for each layer, given this rank's `own`."""
+        self.gathered_bytes = 0
+        return {layer: ExpertWeights(*map(self.place, weights)) for layer, weights in own.items()}
 
     def place(self, own: Weights) -> Weights:
-        """The pool's experts, in the format of this rank's `own`."""
+        """All-gather one projection over the pool, in the format of this rank's `own`."""
         if self.pool.size == 1:
             return own
         pooled = empty_like_experts(own, own.shape[0] * self.pool.size)
@@ -57,16 +59,9 @@ class ExpertPlacement:
             self.gathered_bytes += whole.nbytes - part.nbytes
         return pooled
 
-    def _hand_over_traffic(self) -> None:
-        """A step's metrics read the policy's network."""
-        if (learner := self.policy.network) is not self.network:
-            learner.dispatch_bytes += self.network.dispatch_bytes
-            learner.return_bytes += self.network.return_bytes
-            self.network.dispatch_bytes = self.network.return_bytes = 0
-
 
 def empty_like_experts(weights: Weights, experts: int) -> Weights:
-    """Room for so many experts in the format of `weights`."""
+    """Allocate a stack of `experts` matrices with the shape and format of those in `weights`."""
     shape = (experts, weights.shape[1], weights.shape[2])
     return (
         weights.new_empty(shape)
@@ -76,6 +71,7 @@ def empty_like_experts(weights: Weights, experts: int) -> Weights:
 
 
 def weight_tensors(weights: Weights) -> tuple[Tensor, ...]:
+    """Return the tensors that store `weights`, whether BF16 or packed."""
     return (weights.detach(),) if isinstance(weights, Tensor) else weights.tensors()
 
 
@@ -84,7 +80,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def _split(learner: Transport, size: int) -> tuple[Transport, Transport]:
-    """The ranks that pool their experts, and the `size` ranks that then exchange tokens."""
+    """Split the learner's EP group into this rank's pool, and its EP group of `size` ranks."""
     if size == learner.size:
         return Transport(None), learner
     if size == 1:

@@ -1,4 +1,4 @@
-"""CUDA graphs of decode steps, each captured when its kind of step is first met."""
+"""CUDA graphs of decode steps. Each is captured the first time that its key is seen."""
 
 import functools
 import gc
@@ -9,54 +9,52 @@ from typing import NamedTuple
 import torch
 
 from megatron_fp4.parallel import world
-from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4.parallel.traffic import Traffic
 
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    dispatch_bytes: int
-    return_bytes: int
+    traffic: Traffic
 
 
 class StepGraphs:
-    """Runs steps from graphs, and counts their traffic on `network` as if they had run eagerly."""
+    """Runs decode steps from CUDA graphs. A replay adds to `traffic` what an eager step would."""
 
-    def __init__(self, network: ExpertNetwork) -> None:
-        self.network = network
+    def __init__(self, traffic: Traffic) -> None:
+        self.traffic = traffic
         self.replays = 0
         self._graphs: dict[Hashable, _Graph] = {}
 
-    def run(self, kind: Hashable, step: Callable[[], None]) -> None:
-        """Do `step` once. All steps of one `kind` must launch the same work on the same memory."""
-        if kind not in self._graphs:
-            # The step itself compiles the kernels. A capture runs nothing, so none runs twice.
+    def run(self, key: Hashable, step: Callable[[], None]) -> None:
+        """Run `step` once. Steps with one `key` must launch the same work on the same memory."""
+        if key not in self._graphs:
+            # The eager step compiles the kernels. Capturing executes nothing, so it runs only once.
             step()
-            self._graphs[kind] = self._capture(step)
+            self._graphs[key] = self._capture(step)
             return
-        captured = self._graphs[kind]
+        captured = self._graphs[key]
         captured.graph.replay()
-        self.network.dispatch_bytes += captured.dispatch_bytes
-        self.network.return_bytes += captured.return_bytes
+        self.traffic.add(captured.traffic)
         self.replays += 1
 
     def clear(self) -> None:
         self._graphs.clear()
 
     def _capture(self, step: Callable[[], None]) -> _Graph:
-        network = self.network
-        before = network.dispatch_bytes, network.return_bytes
         graph = world.new_graph()
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
-        # Not `torch.cuda.graph`, which also empties the allocator's cache each time.
-        with torch.cuda.stream(_capture_stream(world.device())), _collector_paused():
+        # `torch.cuda.graph` is not used, because it empties the allocator's cache at each capture.
+        with (
+            torch.cuda.stream(_capture_stream(world.device())),
+            _gc_paused(),
+            self.traffic.set_aside() as traffic,
+        ):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 step()
             finally:
                 graph.capture_end()
-        sent = network.dispatch_bytes - before[0], network.return_bytes - before[1]
-        network.dispatch_bytes, network.return_bytes = before
-        return _Graph(graph, *sent)
+        return _Graph(graph, traffic)
 
 
 @functools.cache
@@ -65,8 +63,8 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Freeing an old engine's graphs in the middle of a capture would abort it."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, since freeing an old graph during a capture would abort it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

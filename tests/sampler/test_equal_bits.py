@@ -1,4 +1,4 @@
-"""The one idea: a token's log-prob depends on the weights and the tokens before it, only."""
+"""A token's log-prob depends only on the weights and on the tokens before it."""
 
 import random
 
@@ -74,7 +74,7 @@ def test_bits_stay_equal_after_updates_that_change_codes():
         history.append(rollouts)
 
 
-def test_the_naive_control_shows_a_gap():
+def test_the_naive_recipe_shows_a_mismatch():
     config = tiny_config("precision.recipe=naive-nvfp4", *CRAMPED)
     policy = policy_for(config)
     rollouts = Sampler(policy, config.rollout, ()).generate(random_requests(LENGTHS, copies=2))

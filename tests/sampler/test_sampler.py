@@ -2,7 +2,7 @@ import pytest
 
 from megatron_fp4.errors import UserError
 from megatron_fp4.sampler import Sampler
-from megatron_fp4.sampler.engine import Capacity
+from megatron_fp4.sampler.capacity import Capacity
 from tests.support.models import backward, policy_for, projections, same_bits, trainer_for
 from tests.support.runs import random_requests, tiny_config
 
@@ -30,7 +30,7 @@ def test_a_stop_token_that_is_also_the_padding_is_scored():
     assert same_bits(rollouts, backward(learner, rollouts))
 
 
-def test_a_groups_samples_have_noise_of_their_own():
+def test_each_response_of_a_group_has_its_own_noise():
     config = tiny_config()
     sampler = Sampler(policy_for(config), config.rollout, ())
     rollouts = sampler.generate(random_requests([6], copies=8))
@@ -46,16 +46,16 @@ def test_greedy_decoding_reports_logprobs_at_temperature_one():
     assert max(greedy[0].logprobs) < -0.1
 
 
-def test_between_calls_it_holds_no_kv_cache_and_no_bf16_experts():
+def test_between_rollouts_the_sampler_holds_no_kv_cache_and_no_bf16_experts():
     config = tiny_config()
     sampler, held = Sampler(policy_for(config), config.rollout, ()), []
     sampler.generate(
         random_requests([6]),
         None,
-        lambda _: held.append(sampler.engine.controller.batch.cache.nbytes),
+        lambda _: held.append(sampler.runner.cache.nbytes),
     )
     assert min(held) > 0
-    assert sampler.engine.controller.batch.cache.nbytes == 0
+    assert sampler.runner.cache.nbytes == 0
     assert [p.weight.numel() for p in projections(sampler.policy)] == [0] * 4
 
 

@@ -1,4 +1,4 @@
-"""The sampler's part in episodes, which here need no workers."""
+"""How the sampler serves the turns of episodes."""
 
 import numpy as np
 import pytest
@@ -9,13 +9,13 @@ from tests.support.episodes import assert_episodes_are_exact
 from tests.support.models import admit_everything, backward, same_bits, trainer_for
 from tests.support.runs import random_requests, tiny_config
 
-BETWEEN = [1, 2, 3]
+TOOL_OUTPUT = [1, 2, 3]
 
 
 class Turns:
-    """Episodes of fixed turns. Those `held` get their tool's answer when all others have ended."""
+    """Turns of fixed lengths. A `held` episode's tool answers once all others have ended."""
 
-    longest_prompt = 0
+    max_prompt_tokens = 0
 
     def __init__(self, requests, lengths, held=()):
         self.requests, self.lengths, self.held = requests, lengths, set(held)
@@ -27,19 +27,19 @@ class Turns:
         self.turns[index] = []
         self.ready.append(index)
 
-    def answer(self, index, turn):
+    def deliver(self, index, turn, slot):
         self.turns[index].append(turn)
         self.ready.append(index)
 
-    def moves(self, patience):
+    def poll(self, timeout):
         others_run = len(self.ended | self.held) < len(self.requests)
         waiting = [i for i in self.ready if i in self.held and self.turns[i] and others_run]
-        moving, self.ready = [i for i in self.ready if i not in waiting], waiting
-        return [(index, self.move(index)) for index in moving]
+        ready, self.ready = [i for i in self.ready if i not in waiting], waiting
+        return [(index, self.event(index)) for index in ready]
 
-    def move(self, index):
+    def event(self, index):
         first, turns = self.requests[index], self.turns[index]
-        ids = [id_ for turn in turns for id_ in (*turn.response_ids.tolist(), *BETWEEN)]
+        ids = [id_ for turn in turns for id_ in (*turn.response_ids.tolist(), *TOOL_OUTPUT)]
         if len(turns) < len(self.lengths):
             return Request(first.prompt_ids, first.seed, self.lengths[len(turns)], ids)
         self.ended.add(index)
@@ -70,7 +70,7 @@ def test_a_later_turn_prefills_only_what_follows_its_last_full_page(learner):
     assert same_bits(rollouts, backward(learner, rollouts))
 
 
-def test_a_waiting_episode_holds_up_no_other_and_outlasts_the_pages_of_ended_ones(learner):
+def test_an_episode_in_a_tool_blocks_no_other_and_keeps_its_pages_over_finished_ones(learner):
     requests = random_requests([60] * 6)
     sampler = sampler_for(learner, "rollout.max_requests=1", pages=4)
     rollouts = sampler.generate(requests, episodes=Turns(requests, [5, 1], held=[0]))
@@ -78,7 +78,7 @@ def test_a_waiting_episode_holds_up_no_other_and_outlasts_the_pages_of_ended_one
     assert same_bits(rollouts, backward(learner, rollouts))
 
 
-def test_turns_are_the_same_with_no_room_no_prefix_cache_or_equal_responses(learner):
+def test_evictions_and_the_prefix_cache_change_no_turn_even_of_identical_episodes(learner):
     requests = random_requests([60, 120], copies=2) * 2
     expected = sampler_for(learner).generate(requests, episodes=Turns(requests, [9, 3, 2]))
     assert same_bits(expected, backward(learner, expected))

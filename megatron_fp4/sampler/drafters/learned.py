@@ -1,0 +1,182 @@
+"""Draft with the learned drafter, from the hidden states of the policy's own forwards.
+
+The drafter has one more layer of the policy's paged KV cache, under the same page table. After each
+of the policy's forwards it reads the same positions, each with the token that follows it. So its
+keys are shared, evicted and kept between turns exactly as the policy's are. Its output at a
+sequence's last accepted position is kept, and the next step's chain of guesses starts from that.
+
+Nothing in a decode step waits for the host, so a CUDA graph captures all of it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_fp4.families.cache_layout import PAGE_TOKENS
+from megatron_fp4.model.drafter import DraftModel
+from megatron_fp4.model.forward_context import ForwardContext
+from megatron_fp4.model.taps import gather_taps
+from megatron_fp4.parallel import world
+from megatron_fp4.sampler.batch import DecodeBatch
+from megatron_fp4.sampler.cache import Cache
+from megatron_fp4.sampler.capacity import Limits
+from megatron_fp4.sampler.decode_buffers import AttentionJobs
+from megatron_fp4_kernels.attention import CacheWrite, PagedCache, Sequences, paged_attention
+from megatron_fp4_kernels.decoding.steps import DecodeState, start_step
+from megatron_fp4_kernels.vocabulary.sampling import sample
+
+# A sequence's `lead` is multiplied by this at each step, so about its last ten steps count.
+_LEAD_DECAY = 0.9
+
+
+class Guesses(NamedTuple):
+    """A decode step's drafts, [rows, count], and each source's first guess, [rows, 2]. All int64.
+
+    The sources are the learned drafter and the n-grams, in that order.
+    """
+
+    drafts: Tensor
+    firsts: Tensor
+
+
+class LearnedDrafter:
+    """Guesses the argmax of the drafter's logits plus the noise that the sampler will add.
+
+    A sequence takes the n-grams' guesses instead while those have lately been right more often in
+    it, as in copied text.
+
+    hits: [2] int64, the rollout's decode steps in which each source's first guess was right.
+    """
+
+    def __init__(self, model: DraftModel, limits: Limits, cache: Cache) -> None:
+        self.model = model
+        self._limits = limits
+        self._cache = cache
+        device, attention = world.device(), model.shape.attention
+        kv_cache = model.policy.precision.kv_cache
+        self._step_jobs = AttentionJobs(attention, 1, kv_cache, limits)
+        self._chain_jobs = AttentionJobs(attention, 1, kv_cache, limits)
+        # These have a row for each state slot, and a last one to which padding writes.
+        slots = limits.sequences + 1
+        self._outputs = model.flat.new_zeros(2, slots, model.shape.hidden_size)
+        self._lead = torch.zeros(slots, device=device)
+        self._arange = torch.arange(slots, device=device)
+        self.hits = torch.zeros(2, dtype=torch.int64, device=device)
+
+    def reset(self) -> None:
+        """Start a new rollout."""
+        self._lead.zero_()
+        self.hits.zero_()
+
+    def load(self, batch: DecodeBatch) -> None:
+        """Plan the attention of a multi-step decode."""
+        self._step_jobs.load(batch, 1 + batch.shape.drafts)
+        if batch.shape.drafts > 1:
+            self._chain_jobs.load(batch, 1)
+
+    def guess(
+        self, state: DecodeState, state_slots: Tensor, ngrams: Tensor, temperature: float
+    ) -> Guesses:
+        """Guess as many tokens for each row of `state` as `ngrams` [rows, count] int64 has."""
+        slots, positions = state_slots.long(), state.positions + 1
+        hidden, normed = self._outputs.index_select(1, slots)
+        chain = [self._pick(normed, state.seeds, positions, temperature)]
+        for _ in range(1, ngrams.shape[1]):
+            hidden, normed = self._extend(state, hidden, chain[-1])
+            state, positions = state._replace(positions=positions), positions + 1
+            chain.append(self._pick(normed, state.seeds, positions, temperature))
+        prefers_ngrams = (self._lead[slots] > 0) & (ngrams[:, 0] >= 0)
+        drafts = torch.where(prefers_ngrams[:, None], ngrams, torch.stack(chain, 1))
+        # The ranks compute the same guesses. But one that differed would corrupt the forward, so
+        # the policy does not rely on that.
+        groups = self.model.policy.pg_collection
+        for group in (groups.tp, groups.pp):
+            if group.size() > 1:
+                dist.broadcast(drafts, group=group, group_src=0)
+        return Guesses(drafts, torch.stack((chain[0], ngrams[:, 0]), 1))
+
+    def read_prefill(
+        self, context: ForwardContext, page_table: Tensor, following: Tensor, last_rows: Tensor
+    ) -> None:
+        """Catch up with the prefill that ran in `context`.
+
+        following: [tokens] int64, the token after each of its tokens.
+        last_rows: [sequences] int64, the index of each sequence's last token.
+        """
+        assert context.cache is not None and context.cache.state_slots is not None
+        slots = context.cache.state_slots.long()
+        self._catch_up(context, context.sequences, page_table, following, last_rows, slots)
+
+    def read_decode(
+        self,
+        context: ForwardContext,
+        page_table: Tensor,
+        guesses: Guesses,
+        sampled: Tensor,
+        accepted: Tensor,
+    ) -> None:
+        """Catch up with the decode step that ran in `context`.
+
+        sampled: [rows, 1 + drafts] int64, of which each row kept its first `accepted` [rows].
+
+        The keys after a wrong draft are wrong too, and the next step overwrites them.
+        """
+        assert context.cache is not None and context.cache.state_slots is not None
+        (rows, tokens_per_row), is_idle = sampled.shape, accepted == 0
+        slots = context.cache.state_slots.long().masked_fill(is_idle, self._limits.sequences)
+        last_rows = (accepted - 1).clamp(min=0).add(self._arange[:rows], alpha=tokens_per_row)
+        own = context.sequences
+        sequences = Sequences(own.cu_seqlens, None, own.kv_lengths, self._step_jobs.table)
+        self._catch_up(context, sequences, page_table, sampled.flatten(), last_rows, slots)
+
+        hits = ((guesses.firsts == sampled[:, :1]) & ~is_idle[:, None]).long()
+        self.hits += hits.sum(0)
+        gain = (hits[:, 1] - hits[:, 0]) * (guesses.firsts[:, 1] >= 0)
+        self._lead.index_copy_(0, slots, gain + self._lead[slots] * _LEAD_DECAY)
+
+    def _catch_up(
+        self,
+        context: ForwardContext,
+        sequences: Sequences,
+        page_table: Tensor,
+        following: Tensor,
+        last_rows: Tensor,
+        slots: Tensor,
+    ) -> None:
+        """Cache the keys of a forward's tokens, and keep the outputs at `last_rows` in `slots`."""
+        assert context.cache is not None and context.taps is not None
+        model, cache = self.model, self._cache.drafter_layer(page_table)
+        taps = gather_taps(model.policy, context.taps, model.shape.taps, len(following))
+        write = CacheWrite(cache, context.cache.pages, context.cache.slots)
+        qkv, residual = model.before_attention(
+            model.project(taps), following, context.positions, write
+        )
+        heads = self._attend(qkv, sequences, cache)
+        outputs = model.after_attention(heads[last_rows], residual[last_rows])
+        self._outputs.index_copy_(1, slots, torch.stack(outputs))
+
+    def _extend(self, state: DecodeState, hidden: Tensor, guess: Tensor) -> tuple[Tensor, Tensor]:
+        """Read one `guess` for each row, at `state.positions`, and return the drafter's outputs.
+
+        Its key goes where the policy is about to write, and `read_decode` then replaces it.
+        """
+        model, cache = self.model, self._cache.drafter_layer(state.page_table)
+        limits = (self._limits.padding_page, model.policy.architecture.max_positions)
+        inputs = start_step(state, guess[:, None], 1, PAGE_TOKENS, *limits)
+        write = CacheWrite(cache, inputs.pages, inputs.slots)
+        qkv, residual = model.before_attention(hidden, guess, inputs.positions, write)
+        starts = self._arange[: len(guess) + 1]
+        sequences = Sequences(starts, None, inputs.kv_lengths, self._chain_jobs.table)
+        return model.after_attention(self._attend(qkv, sequences, cache), residual)
+
+    def _attend(self, qkv: Tensor, sequences: Sequences, cache: PagedCache) -> Tensor:
+        return paged_attention(qkv, sequences, self.model.shape.attention.scale, cache)
+
+    def _pick(self, normed: Tensor, seeds: Tensor, positions: Tensor, temperature: float) -> Tensor:
+        """Return the token that the sampler would draw at `positions` from the drafter's logits."""
+        logits, ids = self.model.logits(normed), self.model.token_ids
+        if temperature == 0:
+            return ids[logits[:, : len(ids)].argmax(1)]
+        return ids[sample(logits, seeds, positions, 1 / temperature, len(ids), ids)]
