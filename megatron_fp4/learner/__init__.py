@@ -1,1 +1,1 @@
-"""Packing, the losses and the optimizer step."""
+"""The learner: micro-batch packing, the losses, the backward and the optimizer step."""

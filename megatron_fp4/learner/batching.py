@@ -1,4 +1,4 @@
-"""Choose each micro-batch's sequences, evenly over the data-parallel replicas."""
+"""Assign sequences to micro-batches, balanced over the data-parallel replicas."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,18 +8,23 @@ from megatron_fp4.rollouts.record import Rollout
 from megatron_fp4_kernels.attention import PREFIX_UNIT
 from megatron_fp4_kernels.runtime.sizes import cdiv
 
-# For each replica, the indices in each of its micro-batches.
-Plan = list[list[list[int]]]
+# plan[replica][micro_batch] is a list of rollout indices.
+BatchPlan = list[list[list[int]]]
 
 
 def shareable_tokens(rollout: Rollout) -> int:
-    """How much of its prompt a micro-batch computes once for all that have the same."""
+    """Return the length of the prompt prefix that a micro-batch can compute once for a group."""
     return (len(rollout.prompt_ids) - 1) // PREFIX_UNIT * PREFIX_UNIT
 
 
-def by_prefix(rollouts: Sequence[Rollout], indices: Iterable[int], shares: bool) -> list[list[int]]:
-    """`indices` in lists with one prefix, in order of first appearance, if the model `shares`."""
-    if not shares:
+def group_by_prefix(
+    rollouts: Sequence[Rollout], indices: Iterable[int], shares_prefixes: bool
+) -> list[list[int]]:
+    """Group the `indices` whose rollouts have the same shareable prefix.
+
+    Groups are in order of first appearance. Without `shares_prefixes`, each index is a group.
+    """
+    if not shares_prefixes:
         return [[index] for index in indices]
     found: dict[bytes | int, list[int]] = defaultdict(list)
     for index in indices:
@@ -28,41 +33,50 @@ def by_prefix(rollouts: Sequence[Rollout], indices: Iterable[int], shares: bool)
     return list(found.values())
 
 
+def packed_tokens(rollouts: Sequence[Rollout], members: list[int], shares_prefixes: bool) -> int:
+    """Return the tokens in a micro-batch of the rollouts at the indices `members`."""
+    groups = group_by_prefix(rollouts, members, shares_prefixes)
+    saved = sum((len(same) - 1) * shareable_tokens(rollouts[same[0]]) for same in groups)
+    return sum(rollouts[index].input_length for index in members) - saved
+
+
 def plan_micro_batches(
     rollouts: Sequence[Rollout], limit: int, replicas: int, shares_prefixes: bool = True
-) -> Plan:
-    """Micro-batches of at most `limit` tokens, or of one sequence. All replicas get equally many.
+) -> BatchPlan:
+    """Split `rollouts` into micro-batches, with equally many for each replica.
 
-    Keeping a group together saves its prompt, but single sequences pack more evenly. So both are
-    tried, and the plan with fewer steps, or else with fewer tokens on the busiest replicas, wins.
+    A micro-batch has at most `limit` tokens, unless it is a single longer sequence. Keeping a group
+    together computes its prompt once, but single sequences pack more evenly. Both are tried. The
+    plan with fewer micro-batches wins, or else the one with fewer tokens on the busiest replica.
     """
 
     def tokens(members: list[int]) -> int:
-        lists = by_prefix(rollouts, members, shares_prefixes)
-        saved = sum((len(same) - 1) * shareable_tokens(rollouts[same[0]]) for same in lists)
-        return sum(rollouts[index].input_length for index in members) - saved
+        return packed_tokens(rollouts, members, shares_prefixes)
 
-    def plan_for(units: list[list[int]]) -> Plan:
-        bins = _fill(list(map(tokens, units)), limit, replicas)
+    def plan_for(units: list[list[int]]) -> BatchPlan:
+        bins = _pack_bins(list(map(tokens, units)), limit, replicas)
         batches = [sorted(index for unit in bin_ for index in units[unit]) for bin_ in bins]
-        # Neighbours in size run at the same time, so that replicas wait little for each other.
+        # Micro-batches of similar size run at the same time, so replicas wait little.
         batches.sort(key=tokens, reverse=True)
         return [batches[replica::replicas] for replica in range(replicas)]
 
-    together = []
-    for group in by_prefix(rollouts, range(len(rollouts)), shares_prefixes):
+    group_parts = []
+    for group in group_by_prefix(rollouts, range(len(rollouts)), shares_prefixes):
         shared = shareable_tokens(rollouts[group[0]])
         own = [rollouts[index].input_length - shared for index in group]
-        parts = _fill(own, max(limit - shared, 1), 1)
-        together += [[group[member] for member in part] for part in parts if part]
+        parts = _pack_bins(own, max(limit - shared, 1), 1)
+        group_parts += [[group[member] for member in part] for part in parts if part]
     plans = [plan_for([[index] for index in range(len(rollouts))])]
-    if len(together) < len(rollouts):
-        plans.append(plan_for(together))
+    if len(group_parts) < len(rollouts):
+        plans.append(plan_for(group_parts))
     return min(plans, key=lambda plan: (len(plan[0]), sum(map(tokens, plan[0]))))
 
 
-def _fill(sizes: Sequence[int], limit: int, multiple: int) -> list[list[int]]:
-    """The indices of `sizes` in few bins, a `multiple` of them, with `limit` or one item each."""
+def _pack_bins(sizes: Sequence[int], limit: int, multiple: int) -> list[list[int]]:
+    """Pack the indices of `sizes` into few bins, whose number is a multiple of `multiple`.
+
+    Each bin holds a total size of at most `limit`, or a single item.
+    """
     count = max(cdiv(sum(min(size, limit) for size in sizes), limit * multiple), 1)
     while True:
         bins = balance(sizes, count * multiple)

@@ -1,7 +1,8 @@
-"""Gradients and optimizer steps, on Megatron's DDP and distributed optimizer."""
+"""Compute gradients and take optimizer steps, with Megatron's DDP and distributed optimizer."""
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,13 +14,16 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 
-from megatron_fp4.compat.torch_adam import build_optimizer, gradient_norm, own_gradients
+from megatron_fp4.compat.torch_adam import build_optimizer, gradient_norm, local_gradients
 from megatron_fp4.compat.torch_names import foreach_mul_
 from megatron_fp4.config.schema import Config
 from megatron_fp4.learner.forward import Scores, run_schedule
 from megatron_fp4.learner.loss import Loss
+from megatron_fp4.learner.recompute import RecomputeChooser
+from megatron_fp4.learner.reference import Reference
+from megatron_fp4.learner.schedule import Schedule
 from megatron_fp4.model.policy import Policy
-from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.plan.advice import explaining_out_of_memory
 from megatron_fp4.rollouts.record import Rollout
 from megatron_fp4.terminal import warn
@@ -27,7 +31,7 @@ from megatron_fp4.terminal import warn
 
 @dataclass(frozen=True)
 class Update:
-    """What an optimizer step did. `grad_norm` is from before clipping."""
+    """The outcome of an optimizer step. `grad_norm` is the norm before clipping."""
 
     grad_norm: float
     requantize_seconds: float = 0.0
@@ -38,15 +42,16 @@ class Update:
 
 
 class Learner:
-    """Trains a policy by `backward` and then `step`.
+    """Trains a policy. An update is a call of `backward` and then one of `step`.
 
-    The gradient buffers have memory only between the two, so a rollout's KV cache gets their room.
-    At any other time, reading a `main_grad` reads freed memory.
+    The gradient buffers are allocated only between those two calls, so that a rollout's KV cache
+    can use their memory. At any other time, reading a `main_grad` reads freed memory.
     """
 
     def __init__(self, policy: Policy, config: Config) -> None:
         self.policy = policy
         self.config = config
+        self.recompute = RecomputeChooser(policy, config)
         reduction = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True
         )
@@ -54,28 +59,47 @@ class Learner:
             self.wrapped = DistributedDataParallel(policy.config, reduction, policy)
             self.optimizer = build_optimizer(self.wrapped, config.optim)
         self._free_gradients()
-        policy.config.finalize_model_grads_func = partial(_add_gradients_over_ranks, policy.network)
+        policy.config.finalize_model_grads_func = partial(_reduce_gradients, policy.dispatcher)
 
-    def backward(self, rollouts: Sequence[Rollout], temperature: float, loss: Loss) -> Scores:
-        """Compute the gradient of `loss`. The scores are those of the forward it differentiates."""
+    def backward(
+        self,
+        rollouts: Sequence[Rollout],
+        temperature: float,
+        loss: Loss,
+        reference: Reference | None = None,
+    ) -> Scores:
+        """Compute the gradient of `loss`, and return the scores of the same forward.
+
+        A `reference` runs first, in the memory that the gradient buffers then take.
+        """
         self.policy.train()
-        tokens = self.config.learner.micro_batch_tokens
-        with explaining_out_of_memory("update", self.config):
+        models = [self.policy, reference.model] if reference else [self.policy]
+        schedule = Schedule(rollouts, self.config.learner.micro_batch_tokens, *models)
+        schedule.recompute = self.recompute.choose(schedule.largest_tokens, *models[1:])
+        with explaining_out_of_memory("update", self.config), ExitStack() as stack:
+            taught = None
+            if reference:
+                with explaining_out_of_memory("reference", self.config):
+                    taught = stack.enter_context(reference.run(schedule, loss.objective))
             self.wrapped.restore_grad_buffers(synchronize=False)
             self.wrapped.zero_grad_buffer()
             self.optimizer.zero_grad()
             try:
-                return run_schedule(self.policy, self.wrapped, rollouts, temperature, tokens, loss)
+                return run_schedule(self.policy, self.wrapped, schedule, temperature, loss, taught)
             finally:
-                self.policy.network.backlog.clear()  # After an error, no forward may take it up.
+                # After an error, a later forward must not compute these into freed buffers.
+                self.policy.dispatcher.deferred.clear()
 
-    def learning_rate(self, step: int) -> float:
-        """Linear warm-up, then constant. Steps count from 1."""
-        return self.config.optim.lr * min(step / max(self.config.optim.warmup_steps, 1), 1.0)
+    @torch.no_grad()
+    def forward(self, rollouts: Sequence[Rollout], temperature: float) -> Scores:
+        """Return the scores that `backward` would, without computing a gradient."""
+        self.policy.eval()
+        schedule = Schedule(rollouts, self.config.learner.micro_batch_tokens, self.policy)
+        return run_schedule(self.policy, self.policy, schedule, temperature, None)
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> Update:
-        """Apply the gradient and requantise, unless it is not finite: then nothing changes."""
+        """Apply the gradient and requantise. A non-finite gradient changes nothing."""
         with explaining_out_of_memory("update", self.config):
             # Megatron's own `step` would apply a NaN gradient under BF16.
             self.optimizer.prepare_grads()
@@ -84,10 +108,10 @@ class Learner:
                 self._free_gradients()
                 warn(f"The gradient norm is {norm}, so this update is skipped.")
                 return Update(norm)
-            self._apply(norm, learning_rate)
+            self._clip_and_update(norm, learning_rate)
             self._free_gradients()
 
-            # Events, so that the host launches all this while the device is still at Adam.
+            # Timing with events lets the host queue the requantisation while Adam still runs.
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             self.policy.requantize()
@@ -95,9 +119,9 @@ class Learner:
             end.synchronize()
             return Update(norm, start.elapsed_time(end) / 1e3)
 
-    def _apply(self, grad_norm: float, learning_rate: float) -> None:
+    def _clip_and_update(self, grad_norm: float, learning_rate: float) -> None:
         optim = self.config.optim
-        if 0 < optim.clip_grad < grad_norm and (gradients := own_gradients(self.optimizer)):
+        if 0 < optim.clip_grad < grad_norm and (gradients := local_gradients(self.optimizer)):
             foreach_mul_(gradients, optim.clip_grad / grad_norm)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
@@ -105,13 +129,13 @@ class Learner:
         self.optimizer.step_with_ready_grads()
 
     def _free_gradients(self) -> None:
-        """Hand the buffers' memory back to torch's allocator, which reuses it in stream order."""
+        """Return the buffers to torch's allocator. It reuses them in stream order, so no sync."""
         self.wrapped.offload_grad_buffers(synchronize=False, empty_cache=False)
 
 
-def _add_gradients_over_ranks(
-    network: ExpertNetwork, model: list[Any], _tokens: Any, **options: Any
+def _reduce_gradients(
+    dispatcher: TokenDispatcher, model: list[Any], _tokens: Any, **options: Any
 ) -> None:
-    network.catch_up()
-    # Without a token count, Megatron does not divide the gradients once more.
+    dispatcher.compute_deferred_gradients()
+    # The loss is already normalised. Given a token count, Megatron would divide by it again.
     finalize_model_grads(model, None, **options)

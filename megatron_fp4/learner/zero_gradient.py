@@ -1,23 +1,35 @@
-"""Leave out of an update the sequences that add nothing to its gradient."""
+"""Skip the backward of the sequences that add nothing to an update's gradient."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from megatron_fp4.config.schema import Config
 from megatron_fp4.learner.loss import Example, Loss
 from megatron_fp4.rollouts.record import Rollout
 
 
-def without_idle(
-    examples: Sequence[Example], loss: Loss, config: Config
-) -> tuple[list[Rollout], Loss]:
-    """The rollouts of `examples` that are worth a forward, and their part of `loss`.
+class Minibatch(NamedTuple):
+    """The rollouts of one optimizer update, and the loss to minimise on them.
 
-    `loss` was made for all `examples`, so its denominators stay. Idle examples still fill up one
-    micro-batch, which costs little and leaves the guard tokens to compare in every step.
+    forward_only: further rollouts, which add no gradient but count in the step's metrics.
+    """
+
+    rollouts: list[Rollout]
+    loss: Loss
+    forward_only: Sequence[Rollout] = ()
+
+
+def drop_zero_gradient(examples: Sequence[Example], loss: Loss, config: Config) -> Minibatch:
+    """Restrict `loss` to the rollouts that need a backward.
+
+    An example has no gradient if it is masked, or if its advantage is zero and the loss skips
+    those. `loss` was built from all `examples`, so dropping some does not change its
+    normalisation. Such examples are still kept until the update fills one micro-batch, so that a
+    small update takes a single pass, and no update is empty.
     """
     is_kept = [
-        not example.masked and (example.advantage != 0 or config.algorithm.kl_coef > 0)
+        not example.masked and (example.advantage != 0 or not loss.skips_zero_advantage)
         for example in examples
     ]
     lengths = [example.rollout.input_length for example in examples]
@@ -29,4 +41,8 @@ def without_idle(
             tokens += length
     kept = [index for index, keep in enumerate(is_kept) if keep]
     inputs = {name: [values[index] for index in kept] for name, values in loss.inputs.items()}
-    return [examples[index].rollout for index in kept], replace(loss, inputs=inputs)
+    return Minibatch(
+        [examples[index].rollout for index in kept],
+        replace(loss, inputs=inputs),
+        [example.rollout for example, keep in zip(examples, is_kept, strict=True) if not keep],
+    )

@@ -1,4 +1,4 @@
-"""Say which keys would help when memory is short, by a prediction or in a run."""
+"""Suggest config changes when memory runs short, in a plan or in a run."""
 
 import re
 from collections.abc import Iterator
@@ -8,16 +8,17 @@ from typing import Literal
 from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import UserError
 
-Phase = Literal["loading", "rollout", "update", "host"]
+Phase = Literal["loading", "rollout", "reference", "update", "host"]
 
-# torch, CUDA, NCCL, cuBLAS and Triton all raise a RuntimeError, each with words of its own.
-_DEVICE_IS_FULL = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|Failed to CUDA calloc")
-_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
+# torch, CUDA, NCCL, cuBLAS and Triton all raise a RuntimeError, each with a different message.
+_DEVICE_OOM = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|Failed to CUDA calloc")
+_HOST_OOM = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
 
 
 def advice(phase: Phase, config: Config) -> str:
-    """A sentence with the changes that shrink `phase`, without those that `config` has made."""
+    """Return a sentence of changes that reduce `phase`'s memory and are not yet in `config`."""
     offload = [] if config.optim.offload else ["optim.offload=true"]
+    recompute = {False: ["learner.recompute=auto"], "auto": ["learner.recompute=true"], True: []}
     more_ranks = "more ranks with a larger parallel.ep or parallel.pp"
     changes = {
         "loading": [*offload, "learner.freeze for the experts", more_ranks],
@@ -26,8 +27,9 @@ def advice(phase: Phase, config: Config) -> str:
             *(["a larger rollout.ep"] if config.parallel.ep > (config.rollout.ep or 1) else []),
             *offload,
         ],
+        "reference": ["reference.recipe=nvfp4-w4a16", *offload, more_ranks],
         "update": [
-            *([] if config.learner.recompute else ["learner.recompute=true"]),
+            *recompute[config.learner.recompute],
             *offload,
             "a smaller learner.micro_batch_tokens",
             "a larger parallel.tp",
@@ -40,14 +42,15 @@ def advice(phase: Phase, config: Config) -> str:
 
 @contextmanager
 def explaining_out_of_memory(phase: Phase, config: Config) -> Iterator[None]:
-    """Turn any library's error for a full card or host into one that names `phase` and the keys."""
+    """Turn any library's out-of-memory error into a `UserError` that names `phase` and a remedy."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        is_host = isinstance(error, MemoryError) or _HOST_IS_FULL.search(str(error))
-        if not (is_host or _DEVICE_IS_FULL.search(str(error))):
+        is_host = isinstance(error, MemoryError) or _HOST_OOM.search(str(error))
+        if not (is_host or _DEVICE_OOM.search(str(error))):
             raise
-        during = "while loading the model" if phase == "loading" else f"in the {phase}"
+        loading = {"loading": "while loading the model", "reference": "for the reference model"}
+        during = loading.get(phase, f"in the {phase}")
         request = re.search(r"to allocate [\d.]+ \w+", str(error))
         raise UserError(
             f"The {'host' if is_host else 'GPU'} ran out of memory {during}"

@@ -1,12 +1,14 @@
-"""The cards that `plan` knows, and how much of one a job may fill."""
+"""The GPUs that `plan` knows, and how much of a GPU's memory a job may use."""
 
 from megatron_fp4.plan.sizes import GIB
 
 CARD_GIB = {"h100": 79, "h200": 139, "b200": 178, "b300": 267}
-# Allowances for what torch does not count: the CUDA context and NCCL's buffers, and the gaps that
-# an update's many tensors leave in the allocator.
+# An allowance for the CUDA context and NCCL's buffers, which torch's allocator does not count.
 _OUTSIDE_TORCH_BYTES = 3 * GIB
+# An allowance for the allocator's fragmentation during an update.
 _FRAGMENTATION = 0.05
+# The KV cache takes this share of the free memory. Prefill activations and logits need the rest.
+CACHE_SHARE = 0.8
 
 
 def rollout_limit(card_bytes: int) -> int:

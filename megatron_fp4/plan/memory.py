@@ -1,7 +1,8 @@
-"""Predict a job's peak memory, on each card and on a host."""
+"""Predict a job's peak memory on each GPU and on a host."""
 
 from dataclasses import dataclass
 
+from megatron_fp4.config.recompute import Levels
 from megatron_fp4.config.schema import Config
 from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.plan.advice import Phase
@@ -28,18 +29,27 @@ class Cluster:
 
 @dataclass(frozen=True)
 class StagePlan:
-    """The bytes on each card of a pipeline stage, by part, at the peak of each phase."""
+    """The bytes on each GPU of a pipeline stage, by part, at the peak of each phase.
+
+    recompute: what each of its layers recomputes in the largest micro-batch.
+    """
 
     update: Parts
     rollout: Parts
+    recompute: Levels
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """A job's memory. The totals predict `torch.cuda.max_memory_allocated` on the fullest rank.
+    """A job's predicted memory, in bytes. A limit of None means that there is no limit.
 
-    Each replica would decode `requests` responses at a time. Its KV cache has room for
-    `cached_sequences` of the greatest length, `sequence_tokens`. `host` is the fullest node's.
+    `update_bytes` and `rollout_bytes` predict `torch.cuda.max_memory_allocated` on the fullest
+    rank.
+
+    sequence_tokens: the full length of a sequence, prompt included.
+    requests: the largest decode batch of a replica.
+    cached_sequences: how many full-length sequences a replica's KV cache holds.
+    host: the parts of the fullest node's host memory.
     """
 
     stages: list[StagePlan]
@@ -66,7 +76,7 @@ class MemoryPlan:
 
     @property
     def excesses(self) -> dict[Phase, tuple[int, int]]:
-        """The bytes needed and allowed, for each of update, rollout and host that does not fit."""
+        """The bytes needed and the bytes allowed, for each phase that exceeds its limit."""
         needs: dict[Phase, tuple[int, int | None]] = {
             "update": (self.update_bytes, self.update_limit),
             "rollout": (self.rollout_bytes, self.rollout_limit),
@@ -79,21 +89,36 @@ class MemoryPlan:
         }
 
     @property
+    def peaks_in_reference(self) -> bool:
+        """Whether the update's peak is in the reference's forward, before there are gradients."""
+        fullest = max(self.stages, key=lambda stage: sum(stage.update.values()))
+        return "FP32 gradients" not in fullest.update
+
+    @property
     def fits(self) -> bool:
         return self.cached_sequences > 0 and not self.excesses
 
 
-def plan_memory(architecture: Architecture, config: Config, cluster: Cluster) -> MemoryPlan:
-    """Plan a training job, or refuse its layout."""
+def plan_memory(
+    architecture: Architecture,
+    config: Config,
+    cluster: Cluster,
+    reference: Architecture | None = None,
+) -> MemoryPlan:
+    """Predict a training job's memory. An invalid layout raises `UserError`.
+
+    `reference` is the job's reference model. A config that uses one has by default its own model.
+    """
+    reference = reference or (architecture if config.uses_reference else None)
     architecture.check(config.precision)
     architecture.check_layout(config.parallel, cluster.ranks)
     card = cluster.card_bytes
-    stages = stages_of(architecture, config, cluster.ranks, trainable=True)
+    stages = stages_of(architecture, config, cluster.ranks, trainable=True, reference=reference)
     sizes = stages[0].sizes
     rollout_ep = choose_for_stages(stages, card)
     pages = cache_pages(stages, rollout_ep, card)
 
-    # Megatron numbers the ranks stage by stage.
+    # Megatron gives each pipeline stage a consecutive range of ranks.
     per_stage = cluster.ranks // len(stages)
     nodes: list[dict[str, float]] = [{} for _ in range(cluster.nodes)]
     for rank in range(cluster.ranks):
@@ -103,7 +128,11 @@ def plan_memory(architecture: Architecture, config: Config, cluster: Cluster) ->
 
     return MemoryPlan(
         stages=[
-            StagePlan(_rounded(stage.update()), _rounded(stage.rollout(rollout_ep, pages)))
+            StagePlan(
+                _rounded(stage.update(card)),
+                _rounded(stage.rollout(rollout_ep, pages)),
+                stage.planned_levels(card),
+            )
             for stage in stages
         ],
         update_limit=card and update_limit(card),

@@ -1,4 +1,4 @@
-"""Where the BF16 values of each parameter are kept. Loading and planning both follow this."""
+"""Decide where each parameter's BF16 values are kept. Loading and planning both use this."""
 
 from enum import Enum, auto
 
@@ -8,12 +8,12 @@ from megatron_fp4.families.parameters import Parameter, frozen_names
 
 
 class Residence(Enum):
-    """Where a parameter's BF16 values are. Its packed copy, if it has one, is on the card."""
+    """Where a parameter's BF16 values are kept. An NVFP4 copy is always on the GPU."""
 
-    TRAINED = auto()  # On the card, with a gradient and the optimizer's state.
-    FROZEN = auto()  # On the card.
+    TRAINED = auto()  # On the GPU, with a gradient and optimizer state.
+    FROZEN = auto()  # On the GPU, with neither.
     HOST = auto()  # In host memory, since only checkpoints need them.
-    DROPPED = auto()
+    DROPPED = auto()  # Nowhere: the model only runs forwards, which read the NVFP4 copy.
 
     @property
     def is_on_card(self) -> bool:
@@ -21,7 +21,7 @@ class Residence(Enum):
 
 
 def residences(architecture: Architecture, config: Config, trainable: bool) -> dict[str, Residence]:
-    """Each parameter's residence by name, in a model that is `trainable` or that only runs."""
+    """Return each parameter's residence by name. A model that is not `trainable` is all frozen."""
     table = architecture.parameters
     frozen = frozen_names(table.values(), config.learner.freeze) if trainable else table.keys()
 
@@ -32,7 +32,7 @@ def residences(architecture: Architecture, config: Config, trainable: bool) -> d
             return Residence.FROZEN
         if not trainable:
             return Residence.DROPPED
-        # That backward multiplies by the BF16 values.
+        # With `precision.backward=original`, input gradients are computed from the BF16 weights.
         return Residence.FROZEN if config.precision.backward == "original" else Residence.HOST
 
     return {name: residence(parameter) for name, parameter in table.items()}

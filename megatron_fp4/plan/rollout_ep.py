@@ -1,6 +1,7 @@
-"""Choose the sampler's EP size, which trades the KV cache's room against exchanging tokens.
+"""Choose the sampler's EP size, which trades KV cache memory against all-to-all traffic.
 
-Below `parallel.ep`, each rank gathers a copy of more experts for the length of a rollout.
+With `rollout.ep` below `parallel.ep`, each rank gathers copies of more experts for the duration of
+a rollout. Tokens then travel less, but the copies take memory from the KV cache.
 """
 
 from collections.abc import Sequence
@@ -8,16 +9,17 @@ from collections.abc import Sequence
 from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import UserError
 from megatron_fp4.families.architecture import Architecture
-from megatron_fp4.plan.card import rollout_limit
-from megatron_fp4.plan.sizes import CACHE_SHARE, GIB
+from megatron_fp4.plan.card import CACHE_SHARE, rollout_limit
+from megatron_fp4.plan.sizes import GIB
 from megatron_fp4.plan.stage import Stage, stages_of
 
-# The share of its KV cache that a rollout must keep. With a third, it takes 2.4 times as long.
+# A smaller EP size must leave this share of the largest possible KV cache. With a third of the
+# cache, a rollout takes 2.4 times as long.
 USEFUL_CACHE_SHARE = 2 / 3
 
 
 class UnsuitableRolloutEP(UserError):
-    """The given `rollout.ep` does not suit the layout or the card."""
+    """The configured `rollout.ep` does not divide `parallel.ep`, or does not fit the GPU."""
 
 
 def choose_rollout_ep(
@@ -28,16 +30,16 @@ def choose_rollout_ep(
     *,
     trainable: bool,
 ) -> int:
-    """`rollout.ep` if it is valid and fits, or else the smallest size that leaves a useful cache.
+    """Validate `rollout.ep`. If it is unset, return the smallest size that leaves enough cache.
 
-    `card_bytes` is all of a card's memory, or None where memory is not limited. A model that is
-    not `trainable` has no optimizer and no BF16 copy of its packed experts.
+    `card_bytes` is the GPU's total memory, or None for no limit. A model that is not `trainable`
+    has no optimizer and no BF16 copy of its NVFP4 experts.
     """
     return choose_for_stages(stages_of(architecture, config, ranks, trainable), card_bytes)
 
 
 def choose_for_stages(stages: Sequence[Stage], card_bytes: int | None) -> int:
-    """`choose_rollout_ep` for the stages of a job."""
+    """Apply `choose_rollout_ep` to stages that are already built."""
     config = stages[0].config
     given, largest = config.rollout.ep, config.parallel.ep
     valid = [size for size in range(1, largest + 1) if largest % size == 0]
@@ -47,7 +49,8 @@ def choose_for_stages(stages: Sequence[Stage], card_bytes: int | None) -> int:
             f"Valid sizes: {_listed(valid)}."
         )
     if given is None and not config.precision.aligned:
-        return largest  # Its bits follow the layout, so the control keeps the learner's.
+        # An unaligned recipe's bits depend on the layout, so it samples in the learner's.
+        return largest
     if card_bytes is None:
         return given or 1
 
@@ -55,18 +58,19 @@ def choose_for_stages(stages: Sequence[Stage], card_bytes: int | None) -> int:
     if given is None:
         useful = USEFUL_CACHE_SHARE * cache_pages(stages, largest, card_bytes)
         return next((n for n in fitting if cache_pages(stages, n, card_bytes) >= useful), largest)
-    # At `parallel.ep` nothing is gathered, so a shortage there is not this key's fault.
+    # At `parallel.ep` nothing is gathered, so no other `rollout.ep` could cure a shortage.
     if given < largest and given not in fitting:
         gathered = max(stage.gathered_bytes(given) for stage in stages)
         raise UnsuitableRolloutEP(
             f"At rollout.ep={given} each rank would gather {gathered / GIB:.3g} GiB of experts, "
-            f"which leaves the rollout too little. Valid sizes: {_listed(fitting or [largest])}."
+            f"which leaves too little memory for the rollout. "
+            f"Valid sizes: {_listed(fitting or [largest])}."
         )
     return given
 
 
 def cache_pages(stages: Sequence[Stage], rollout_ep: int, card_bytes: int | None) -> int:
-    """The pages of the KV cache: what the requests can use, within every stage's memory."""
+    """Return the KV cache's pages: as many as the batch can use and every stage can hold."""
     sizes = stages[0].sizes
     pages = sizes.requests * sizes.pages_per_request + 1
     for stage in (stage for stage in stages if stage.page_bytes):
@@ -74,13 +78,14 @@ def cache_pages(stages: Sequence[Stage], rollout_ep: int, card_bytes: int | None
             pages = min(pages, int(given * GIB // stage.page_bytes))
         elif card_bytes is not None:
             held = sum(stage.resident.values()) + stage.gathered_bytes(rollout_ep)
-            held += stage.request_state_bytes
+            held += stage.slots_bytes
             free = max(rollout_limit(card_bytes) - held, 0)
             pages = min(pages, int(free * CACHE_SHARE // stage.page_bytes))
     return pages
 
 
 def _fits(stages: Sequence[Stage], rollout_ep: int, card_bytes: int) -> bool:
+    """Return whether a rollout fits the GPU with room for one full-length sequence."""
     pages = cache_pages(stages, rollout_ep, card_bytes)
     peak = max(sum(stage.rollout(rollout_ep, pages).values()) for stage in stages)
     return pages >= stages[0].sizes.pages_per_request and peak <= rollout_limit(card_bytes)

@@ -1,43 +1,56 @@
-"""The bytes that one rank of a pipeline stage holds, by part, in each phase of a step."""
+"""Count the bytes that one rank of a pipeline stage holds in each phase of a training step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from megatron_fp4.config.learner import OFFLOAD_CHUNK
+from megatron_fp4.config.recompute import Levels, Recompute
 from megatron_fp4.config.schema import Config
 from megatron_fp4.families.architecture import Architecture
+from megatron_fp4.families.drafter import DrafterShape
+from megatron_fp4.families.dtypes import DTYPE_BYTES, FP32, NVFP4
 from megatron_fp4.families.parameters import Parameter, Sharding
 from megatron_fp4.plan.activations import Forward, LayerKind
+from megatron_fp4.plan.card import update_limit
+from megatron_fp4.plan.drafter import DrafterMemory
+from megatron_fp4.plan.recompute import AUTO_SHARE, Activations
+from megatron_fp4.plan.reference import reference_config
 from megatron_fp4.plan.residence import Residence, residences
-from megatron_fp4.plan.sizes import (
-    BF16,
-    DTYPE_BYTES,
-    FP8,
-    FP32,
-    GIB,
-    NVFP4,
-    PAGE_TOKENS,
-    SEGMENT_TOKENS,
-    RankSizes,
-    delta_state_bytes,
-    most_drafts,
-)
-from megatron_fp4_kernels.runtime.sizes import cdiv, round_up
+from megatron_fp4.plan.sizes import GIB, RankSizes
+from megatron_fp4_kernels.runtime.sizes import KEY_SEGMENT, cdiv, round_up
 
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 _DRAFT_TABLE_BYTES = 32 << 20
-# A master weight and Adam's two moments.
-_STATE_BYTES = 3 * FP32
-# An allowance for each rank's Python, libraries, rollouts and reward workers.
-_PROCESS_BYTES = 8 * GIB
+# An FP32 master weight and Adam's two moments.
+_OPTIMIZER_BYTES_PER_ELEMENT = 3 * FP32
+# Allowances of host memory: for a rank's Python, torch and CUDA, and for each of its workers.
+_RANK_BYTES = 2.5 * GIB  # tools/bench_save.py measures this.
+_WORKER_BYTES = GIB / 8
+# Every rank holds the ids and log-probs of the whole step. tools/bench_merge.py measures this.
+_ROLLOUT_BYTES_PER_TOKEN = 12
 
 Bytes = dict[str, float]
+# The name of the reference model's part.
+REFERENCE = "KL reference"
 
 
 class Stage:
-    """One rank of pipeline stage `index`. The methods give bytes by the name of the part."""
+    """The memory of one rank of pipeline stage `index`. A `Bytes` maps a part's name to its size.
 
-    def __init__(self, sizes: RankSizes, index: int, residence: dict[str, Residence]) -> None:
+    page_bytes: the size of one KV page, over the stage's layers.
+    slots_bytes: the size of the recurrent state of a full decode batch, over the stage's layers.
+    reference: the same stage of the reference model, if the run has one.
+    drafter: the bytes of the learned drafter, if the run trains one.
+    """
+
+    def __init__(
+        self,
+        sizes: RankSizes,
+        index: int,
+        residence: dict[str, Residence],
+        reference: "Stage | None" = None,
+        drafter: DrafterShape | None = None,
+    ) -> None:
         architecture = sizes.architecture
         config = sizes.config
         self.sizes = sizes
@@ -46,97 +59,114 @@ class Stage:
         self.is_first = index == 0
         self.is_last = index == config.parallel.pp - 1
         layers = architecture.stage_layers(index, config.parallel.pp)
-        self.delta_nets = architecture.delta_nets(layers)
         self.layers = [
             LayerKind(
                 architecture.stack[layer].mlp.sizes,
                 architecture.recipe(layer, config.precision),
-                *architecture.delta_nets([layer]),
+                architecture.mixers[layer],
             )
             for layer in layers
         ]
+        drafts = architecture.limit_drafts(config.rollout.draft_tokens)
+        caches = [
+            layer.mixer.cache_layout(sizes.tp, config.precision.kv_cache, drafts)
+            for layer in self.layers
+        ]
+        self.drafter = DrafterMemory(drafter, sizes, index) if drafter else None
+        self.page_bytes = sum(cache.page_bytes for cache in caches)
+        self.page_bytes += self.drafter.page_bytes if self.drafter else 0
+        self.slots_bytes = sizes.requests * sum(cache.slot_bytes for cache in caches)
         self.parameters = list(architecture.stage_parameters(index, config.parallel.pp))
         self.packed = [p for p in self.parameters if architecture.is_packed(p, config.precision)]
         self.trained = [p for p in self.parameters if residence[p.name] is Residence.TRAINED]
         self.on_card = [p for p in self.parameters if residence[p.name].is_on_card]
         self.on_host = [p for p in self.parameters if residence[p.name] is Residence.HOST]
-        self.has_reference = (
-            config.algorithm.kl_coef > 0 and Residence.TRAINED in residence.values()
-        )
-
-    @property
-    def page_bytes(self) -> int:
-        """One page of the KV cache, over this stage's attention layers."""
-        head_dim = self.sizes.architecture.head_dim
-        is_fp8 = self.config.precision.kv_cache == "fp8"
-        head = FP8 * head_dim + FP32 if is_fp8 else BF16 * head_dim
-        return (
-            (len(self.layers) - len(self.delta_nets)) * PAGE_TOKENS * 2 * self.sizes.kv_heads * head
-        )
-
-    @property
-    def request_state_bytes(self) -> int:
-        """What this stage's delta-nets keep for all the requests of a batch."""
-        sizes = self.sizes
-        drafts = most_drafts(sizes.architecture, self.config.rollout.draft_tokens)
-        return sizes.requests * sum(delta_state_bytes(m, sizes.tp, drafts) for m in self.delta_nets)
+        self.reference = reference
 
     @cached_property
     def resident(self) -> Bytes:
-        """What stays on the card for the whole run."""
+        """The parts that stay on the GPU for the whole run."""
         architecture = self.sizes.architecture
         rope_table = FP32 * architecture.max_positions * architecture.attention.rope.dims
         return {
             "BF16 weights": self._bytes(self.on_card),
             "NVFP4 experts": NVFP4 * self._elements(self.packed),
-            "master weights and Adam": 0 if self.config.optim.offload else self._state_bytes,
-            "KL reference": self._operand_bytes(self.parameters) if self.has_reference else 0,
+            "master weights and Adam": 0 if self.config.optim.offload else self._optimizer_bytes,
             "tables and buffers": rope_table + _CUBLAS_WORKSPACE_BYTES,
+            **({"drafter": self.drafter.resident} if self.drafter else {}),
         }
 
     def gathered_bytes(self, rollout_ep: int) -> float:
-        """The copy of its experts and others that a rank samples with, below `parallel.ep`."""
-        shares = self.config.parallel.ep // rollout_ep
-        return shares * self._expert_operand_bytes if shares > 1 else 0
+        """Return the bytes of the experts that a rank gathers to sample at a smaller EP size."""
+        shards = self.config.parallel.ep // rollout_ep
+        return shards * self._expert_operand_bytes if shards > 1 else 0
 
-    def update(self) -> Bytes:
-        """The card at the peak of the update."""
-        learner = self.config.learner
-        layout = self.config.parallel
-        sizes = self.sizes
-        sequences = cdiv(sizes.responses, self.config.algorithm.minibatches * sizes.replicas)
-        length = sizes.sequence_tokens - 1
-        # Shorter sequences than the longest fill a micro-batch to its limit.
-        tokens = max(min(learner.micro_batch_tokens, sequences * length), length)
-        forward = Forward(sizes, round_up(tokens, layout.tp), layout.ep)
-        # A stage starts a micro-batch for each stage from it on before its first backward.
-        in_flight = min(layout.pp - self.index, cdiv(sequences * length, tokens))
-
-        scratch = [
-            max(forward.layer_scratch(kind), forward.backward_scratch(kind))
-            + forward.saved_by_layer(kind) * learner.recompute
-            for kind in set(self.layers)
-        ]
-        if self.is_last:
-            scratch.append(forward.head_scratch(sequences * self.config.rollout.max_new_tokens))
-        saved = 2 * forward.hidden + sum(
-            forward.hidden if learner.recompute else forward.saved_by_layer(kind)
-            for kind in self.layers
+    def update(self, card_bytes: int | None) -> Bytes:
+        """Return the GPU's parts at the peak of the update, which may be the reference's pass."""
+        backward = self._backward(card_bytes)
+        if (reference := self.reference) is None:
+            return backward
+        forward = reference._forward(self._micro_batch_tokens)
+        layer = max(
+            forward.saved_by_mlp(kind) + forward.layer_scratch(kind) + forward.hidden
+            for kind in set(reference.layers)
         )
-        candidates = [(in_flight * saved, max(scratch))]
-        if self.is_first:  # By then this micro-batch's activations are gone.
+        own_pass = self.resident | {REFERENCE: reference._weight_bytes, "temporaries": layer}
+        return max(backward, own_pass, key=lambda parts: sum(parts.values()))
+
+    def in_flight(self, micro_batches: int) -> int:
+        """Return how many of an update's micro-batches the 1F1B schedule keeps here at once."""
+        return min(self.config.parallel.pp - self.index, micro_batches)
+
+    def recompute_levels(self, card_bytes: int | None, tokens: int, in_flight: int) -> Levels:
+        """Return what each layer recomputes, with `in_flight` micro-batches of `tokens` tokens."""
+        setting = self.config.learner.recompute
+        if setting != "auto" or card_bytes is None:
+            return (Recompute.LAYER if setting is True else Recompute.NOTHING,) * len(self.layers)
+        free = update_limit(card_bytes) - sum(self._held_in_backward.values())
+        return self._activations(tokens, in_flight, tokens).choose(AUTO_SHARE * free)
+
+    def planned_levels(self, card_bytes: int | None) -> Levels:
+        """Return what each layer recomputes in the largest micro-batch that the config allows."""
+        return self.recompute_levels(card_bytes, self._micro_batch_tokens, self._planned_in_flight)
+
+    def _backward(self, card_bytes: int | None) -> Bytes:
+        """Return the GPU's parts at the peak of the policy's forward and backward."""
+        in_flight, levels = self._planned_in_flight, self.planned_levels(card_bytes)
+        sampled = self._sequences * self.config.rollout.max_new_tokens
+        layers = self._activations(self._micro_batch_tokens, in_flight, sampled)
+        forward, saved = layers.forward, layers.saved(levels)
+        candidates = [(in_flight * saved, layers.scratch(levels))]
+        if self.is_first:  # The embedding's backward runs after its micro-batch is freed.
             candidates.append(((in_flight - 1) * saved, forward.embedding_scratch()))
         if self.config.optim.offload:
-            candidates.append((0, _STATE_BYTES * min(OFFLOAD_CHUNK, self._elements(self.trained))))
+            candidates.append(
+                (0, _OPTIMIZER_BYTES_PER_ELEMENT * min(OFFLOAD_CHUNK, self._elements(self.trained)))
+            )
+        if self.drafter:
+            candidates.append((0, self.drafter.update_scratch(self._micro_batch_tokens)))
         activations, temporaries = max(candidates, key=sum)
-        return self.resident | {
-            "FP32 gradients": FP32 * self._elements(self.trained),
+        return self._held_in_backward | {
             "saved activations": activations,
             "temporaries": temporaries,
         }
 
+    @cached_property
+    def _held_in_backward(self) -> Bytes:
+        """The parts that stay on the GPU through all of an update's micro-batches."""
+        held = self.resident | {"FP32 gradients": FP32 * self._elements(self.trained)}
+        if (reference := self.reference) is not None:
+            held[REFERENCE] = reference._bytes([reference.sizes.architecture.head]) * self.is_last
+        return held
+
+    def _activations(self, tokens: int, in_flight: int, max_sampled_tokens: int) -> Activations:
+        forward = self._forward(tokens)
+        theirs = self.reference._forward(tokens) if self.reference else None
+        head = forward.head_scratch(max_sampled_tokens, theirs) if self.is_last else 0
+        return Activations(forward, self.layers, in_flight, head)
+
     def rollout(self, rollout_ep: int, pages: int) -> Bytes:
-        """The card at the peak of a rollout whose KV cache has `pages`."""
+        """Return the GPU's parts at the peak of a rollout whose KV cache has `pages` pages."""
         sizes = self.sizes
         architecture = sizes.architecture
         tokens = min(self.config.rollout.max_batch_tokens, sizes.requests * sizes.prompt_tokens)
@@ -145,50 +175,89 @@ class Stage:
             prefill.saved_by_mlp(kind) + prefill.layer_scratch(kind) + prefill.hidden
             for kind in set(self.layers)
         )
-        # Decoding keeps a partial output, a maximum and a sum for each head and segment of keys.
-        segments = sizes.requests * cdiv(sizes.sequence_tokens, SEGMENT_TOKENS)
+        # Decode attention keeps a partial output, maximum and sum for each head and key segment.
+        segments = sizes.requests * cdiv(sizes.sequence_tokens, KEY_SEGMENT)
         partials = FP32 * segments * (architecture.heads // sizes.tp) * (architecture.head_dim + 2)
-        # Under TP the ranks' logits are gathered, and then put in order.
+        # Under TP, the logits are all-gathered and then copied into vocabulary order.
         copies = 1 if sizes.tp == 1 else 2 + 1 / sizes.tp
         logits = copies * FP32 * sizes.requests * sizes.vocabulary * sizes.tp * self.is_last
         drafts = _DRAFT_TABLE_BYTES if self.config.rollout.draft_tokens else 0
+        if self.drafter:
+            layer += self.drafter.input_bytes(tokens)
         return self.resident | {
-            **({"delta-net states": self.request_state_bytes} if self.delta_nets else {}),
+            **({"delta-net states": self.slots_bytes} if self.slots_bytes else {}),
             "gathered experts": self.gathered_bytes(rollout_ep),
             "KV cache": pages * self.page_bytes,
             "temporaries": max(layer, logits) + partials + drafts,
         }
 
     def host(self, rank: int) -> Bytes:
-        """The host memory of rank `rank` of this stage, at its peak.
+        """Return the peak host memory of rank `rank` of this stage.
 
-        The first replica writes the weights, and torch's writer holds all that came from the card.
-        A save drops the copy of `run.rollback` first, so only the larger of the two counts.
+        A save copies one tensor at a time to the host. It first frees the backup of `run.rollback`,
+        so only the larger of the two counts.
         """
-        dense, experts = self._bytes_on_card
-        writes_experts = rank < self.config.parallel.ep
-        weights = dense * (rank < self.sizes.tp) + experts * writes_experts
-        offloaded = self._state_bytes if self.config.optim.offload else 0
+        writes_experts = rank < self.config.parallel.ep  # The first replica saves the weights.
+        offloaded = self._optimizer_bytes if self.config.optim.offload else 0
         rollback = self.config.run.rollback
         if rollback is None:
             rollback = self.config.algorithm.minibatches > 1
-        backup = self._bytes(self.trained) + self._state_bytes if rollback else 0
+        backup = self._bytes(self.trained) + self._optimizer_bytes if rollback else 0
+        workers = self.config.reward.workers * (1 + self.config.rollout.has_episodes)
+        tokens, drafter = self.sizes.responses * self.sizes.sequence_tokens, self.drafter
         return {
-            "processes": _PROCESS_BYTES,
+            "processes": _RANK_BYTES + workers * _WORKER_BYTES + tokens * _ROLLOUT_BYTES_PER_TOKEN,
             "master weights and Adam": offloaded,
             "frozen experts": self._bytes(self.on_host) if writes_experts else 0,
-            "saving": max(weights + self._state_bytes - offloaded, backup),
+            "saving": max(self._largest_saved_bytes, backup),
+            **({REFERENCE: self._reference_host_bytes(self.reference)} if self.reference else {}),
+            **({"drafter": drafter.host_bytes(self._micro_batch_tokens)} if drafter else {}),
         }
 
-    @cached_property
-    def _state_bytes(self) -> float:
-        """The optimizer's state, which the ranks that hold the same rows share between them."""
-        dense, experts = map(self._elements, _dense_and_experts(self.trained))
-        return _STATE_BYTES * (dense / self.sizes.replicas + experts / self.sizes.expert_replicas)
+    def _reference_host_bytes(self, reference: "Stage") -> float:
+        """Return the bytes of the reference's weights, and of its hidden states in an update."""
+        states = reference._forward(self._sequences * self.sizes.sequence_tokens).hidden
+        return reference._weight_bytes + states * self.is_last
+
+    @property
+    def _sequences(self) -> int:
+        """The number of a replica's sequences in one update."""
+        return cdiv(self.sizes.responses, self.config.algorithm.minibatches * self.sizes.replicas)
+
+    @property
+    def _micro_batch_tokens(self) -> int:
+        length = self.sizes.sequence_tokens - 1
+        # Sequences may be shorter than the longest, so they can fill a micro-batch exactly.
+        return max(min(self.config.learner.micro_batch_tokens, self._sequences * length), length)
+
+    @property
+    def _planned_in_flight(self) -> int:
+        tokens = self._sequences * (self.sizes.sequence_tokens - 1)
+        return self.in_flight(cdiv(tokens, self._micro_batch_tokens))
+
+    def _forward(self, tokens: int) -> Forward:
+        layout = self.config.parallel
+        return Forward(self.sizes, round_up(tokens, layout.tp), layout.ep)
 
     @cached_property
-    def _bytes_on_card(self) -> list[int]:
-        return [self._bytes(part) for part in _dense_and_experts(self.on_card)]
+    def _weight_bytes(self) -> float:
+        """The bytes of all the weights that a forward reads."""
+        return self._operand_bytes(self.parameters)
+
+    @cached_property
+    def _optimizer_bytes(self) -> float:
+        """This rank's shard of the optimizer state, which data-parallel ranks split evenly."""
+        dense, experts = map(self._elements, _dense_and_experts(self.trained))
+        return _OPTIMIZER_BYTES_PER_ELEMENT * (
+            dense / self.sizes.replicas + experts / self.sizes.expert_replicas
+        )
+
+    @cached_property
+    def _largest_saved_bytes(self) -> int:
+        """The largest tensor that a rank may save: a weight, or an FP32 state of a trained one."""
+        weights = (self._bytes([parameter]) for parameter in self.parameters)
+        states = (FP32 * self.sizes.elements(parameter) for parameter in self.trained)
+        return max(*weights, *states)
 
     @cached_property
     def _expert_operand_bytes(self) -> float:
@@ -196,7 +265,7 @@ class Stage:
         return self._operand_bytes(experts)
 
     def _operand_bytes(self, parameters: list[Parameter]) -> float:
-        """What a forward reads of `parameters`: the packed copy, where there is one."""
+        """Return the bytes that a forward reads of `parameters`: the NVFP4 copy, if one exists."""
         names = {parameter.name for parameter in parameters}
         packed = [parameter for parameter in self.packed if parameter.name in names]
         return self._bytes(parameters) - self._bytes(packed) + NVFP4 * self._elements(packed)
@@ -209,12 +278,23 @@ class Stage:
 
 
 def stages_of(
-    architecture: Architecture, config: Config, ranks: int, trainable: bool
+    architecture: Architecture,
+    config: Config,
+    ranks: int,
+    trainable: bool,
+    reference: Architecture | None = None,
 ) -> list[Stage]:
-    """The pipeline stages of a job of `ranks` ranks."""
+    """Return the pipeline stages of a job of `ranks` ranks, which may have a `reference` model."""
+    config = config.upper_bound
     sizes = RankSizes(architecture, config, ranks)
     residence = residences(architecture, config, trainable)
-    return [Stage(sizes, index, residence) for index in range(config.parallel.pp)]
+    frozen: Sequence[Stage | None] = [None] * config.parallel.pp
+    if reference is not None:
+        frozen = stages_of(reference, reference_config(reference, config, ranks), ranks, False)
+    drafter = None
+    if trainable and config.trains_drafter:
+        drafter = DrafterShape.of(config.rollout.drafter, architecture)
+    return [Stage(sizes, index, residence, theirs, drafter) for index, theirs in enumerate(frozen)]
 
 
 def _dense_and_experts(parameters: list[Parameter]) -> tuple[list[Parameter], list[Parameter]]:

@@ -45,7 +45,7 @@ def test_micro_batches_give_the_loss_and_gradient_of_the_unsplit_batch():
     assert_same_gradients(*results, 1e-2)
 
 
-def test_a_prompt_that_is_computed_once_gives_the_same_bits_and_gradient():
+def test_sharing_a_prompt_prefix_keeps_the_logprobs_and_the_gradient():
     results = []
     for tokens in (1, 1000):
         learner, sampler = trainer_for(tiny_config(f"learner.micro_batch_tokens={tokens}"))
@@ -58,7 +58,7 @@ def test_a_prompt_that_is_computed_once_gives_the_same_bits_and_gradient():
     assert_same_gradients(shared, separate, 2e-2)
 
 
-def test_logits_in_blocks_change_no_bit_and_no_gradient(monkeypatch):
+def test_computing_logits_in_blocks_keeps_the_logprobs_and_the_gradient(monkeypatch):
     expected = gradients(after_backward())
     monkeypatch.setattr(head, "LOGITS_AT_ONCE", {"cpu": 5 * 512, "cuda": 5 * 512})
     monkeypatch.setattr(head, "LOGIT_GRADIENTS_AT_ONCE", {"cpu": 10 * 512, "cuda": 10 * 512})
@@ -66,7 +66,7 @@ def test_logits_in_blocks_change_no_bit_and_no_gradient(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_embeddings_gradient_by_rows_is_its_dense_one():
+def test_the_sparse_embedding_gradient_equals_the_dense_one():
     # Megatron's kernel takes micro-batches of 3,073 to 8,192 tokens.
     ids = np.random.default_rng(0).integers(200, size=(40, 100))
     rollouts, results = [Rollout([1], row, [-5.0] * 100) for row in ids], []
@@ -78,13 +78,6 @@ def test_the_embeddings_gradient_by_rows_is_its_dense_one():
         results.append(gradients(learner)["embedding.word_embeddings.weight"])
     assert results[0].any()
     assert torch.equal(*results)
-
-
-def test_recompute_behind_a_frozen_embedding_loses_no_gradient():
-    expected = gradients(after_backward())
-    actual = gradients(after_backward("learner.recompute=true", "learner.freeze=embedding.*"))
-    assert expected.keys() - actual.keys() == {"embedding.word_embeddings.weight"}
-    assert_same_gradients(actual, expected, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +110,7 @@ def test_a_non_finite_gradient_is_skipped_and_reported(poison, capsys):
         assert not any(state["exp_avg"].any() for state in part.optimizer.state.values())
 
 
-def test_the_first_step_is_adams_on_the_clipped_gradient():
+def test_the_first_step_matches_adamw_on_the_clipped_gradient():
     learner = after_backward("optim.clip_grad=0.01", "optim.eps=1e-4", "optim.weight_decay=0.5")
     before, raw = parameters(learner), gradients(learner)
     norm = float(torch.cat([gradient.flatten() for gradient in raw.values()]).norm())
@@ -126,9 +119,3 @@ def test_the_first_step_is_adams_on_the_clipped_gradient():
         clipped, decay = raw[name] * 0.01 / norm, 0.75 if now.ndim > 1 else 1.0
         expected = before[name].float() * decay - 0.5 * clipped / (clipped.abs() + 1e-4)
         assert relative_error(now, expected) < 2**-8, name
-
-
-def test_the_learning_rate_warms_up_linearly():
-    learner, _ = trainer_for(tiny_config("optim.warmup_steps=4"))
-    rates = [learner.learning_rate(step) for step in (1, 2, 4, 9)]
-    assert np.allclose(rates, [0.0025, 0.005, 0.01, 0.01])

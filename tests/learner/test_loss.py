@@ -1,4 +1,4 @@
-"""Expected values are worked out by hand from each paper's formula."""
+"""Expected values are derived from each paper's formula."""
 
 import math
 
@@ -8,6 +8,7 @@ import torch
 from megatron_fp4.config.training import AlgorithmConfig
 from megatron_fp4.learner.loss import Example, policy_loss
 from megatron_fp4.learner.packing import pack
+from megatron_fp4.model.head import HeadOutput
 from megatron_fp4.rollouts.record import Rollout
 from tests.support.numbers import DEVICE
 
@@ -16,14 +17,16 @@ def example(tokens, advantage, **fields):
     return Example(Rollout([0], [0] * tokens, [-1.0] * tokens), advantage, **fields)
 
 
-def evaluate(examples, ratios, **settings):
-    """The loss, its gradient by the log-probs, and its sums, where the ratios are `ratios`."""
+def evaluate(examples, ratios, reference=None, by="logprobs", **settings):
+    """Return the loss, its gradient `by` a head output and its statistics, at the given ratios."""
     logprobs = (torch.tensor(ratios, device=DEVICE).log() - 1).requires_grad_()
     loss = policy_loss(examples, AlgorithmConfig(**settings), max_new_tokens=10)
     rollouts = [example.rollout for example in examples]
     batch = pack(rollouts, list(range(len(examples))), 1, loss.inputs)
-    value, sums = loss.function(logprobs, batch.lengths, **batch.loss_inputs)
-    return value.item(), torch.autograd.grad(value, logprobs)[0].tolist(), sums
+    extra = {k: logprobs.new_tensor(v).requires_grad_() for k, v in (reference or {}).items()}
+    output = HeadOutput(logprobs, torch.zeros_like(logprobs), **extra)
+    value, sums = loss.function(output, batch.lengths, **batch.loss_inputs)
+    return value.item(), torch.autograd.grad(value, getattr(output, by))[0].tolist(), sums
 
 
 def test_the_upper_and_lower_clips_are_separate_and_pessimistic():
@@ -37,7 +40,7 @@ def test_the_upper_and_lower_clips_are_separate_and_pessimistic():
 @pytest.mark.parametrize(
     ("average", "expected"), [("token", 1 / 10), ("sequence", 1 / 2), ("constant", 1 / 20)]
 )
-def test_one_token_of_loss_one_and_nine_of_loss_zero(average, expected):
+def test_each_averaging_mode_divides_by_its_own_denominator(average, expected):
     examples = [example(1, -1.0), example(9, 0.0)]
     assert evaluate(examples, [1.0] * 10, average=average)[0] == pytest.approx(expected)
 
@@ -55,11 +58,12 @@ def test_cispo_keeps_the_gradient_of_a_clipped_token():
     assert gradient == pytest.approx([-0.1, -1.28])
 
 
-def test_the_kl_penalty_is_the_k3_estimate():
-    examples = [example(1, 0.0, reference=[-1 + math.log(2)])]
-    value, gradient, sums = evaluate(examples, [1.0], kl_coef=0.5)
-    assert sums["kl"].item() == pytest.approx(2 - math.log(2) - 1)
-    assert (value, *gradient) == pytest.approx((0.5 * (1 - math.log(2)), 0.5 * (1 - 2)))
+def test_the_on_policy_term_adds_the_references_log_ratio_to_each_tokens_advantage():
+    # The sampler's log-probs are -1, so the advantages are 1 + 0.5 * (0.5, -3).
+    reference = {"kl": [0.2, 0.4], "teacher_logprobs": [-0.5, -4.0]}
+    value, gradient, sums = evaluate([example(2, 1.0)], [1.0, 1.0], reference, distill_coef=0.5)
+    assert gradient == pytest.approx([-1.25 / 2, 0.5 / 2])
+    assert (value, sums["kl"].item()) == pytest.approx(((-1.25 + 0.5) / 2, 0.3))
 
 
 def test_the_dual_clip_bounds_the_loss_of_a_negative_advantage():
@@ -71,12 +75,14 @@ def test_the_dual_clip_bounds_the_loss_of_a_negative_advantage():
     assert sums["clipped"] == 2
 
 
-def test_a_token_beyond_the_kl_bound_has_no_kl_gradient():
-    examples = [example(2, 0.0, reference=[9.0, -1 + math.log(2)])]
-    unbounded = evaluate(examples, [1.0, 1.0], kl_coef=1)[1]
-    assert unbounded == pytest.approx([(1 - math.exp(10)) / 2, -0.5], rel=1e-5)
-    value, gradient, _ = evaluate(examples, [1.0, 1.0], kl_coef=1, kl_max=10)
-    assert (value, *gradient) == pytest.approx(((10 + 1 - math.log(2)) / 2, 0, -0.5))
+@pytest.mark.parametrize(
+    ("kl_max", "kl", "gradient"), [(None, 15.5, [0.25, 0.25]), (10, 5.5, [0, 0.25])]
+)
+def test_the_kl_penalty_is_averaged_as_the_loss_is_and_stops_at_its_bound(kl_max, kl, gradient):
+    examples = [example(2, 0.0), example(1, 0.0, masked=True)]
+    reference = {"kl": [30.0, 1.0, 7.0], "teacher_logprobs": [0.0] * 3}
+    value, by_kl, sums = evaluate(examples, [1.0] * 3, reference, "kl", kl_coef=0.5, kl_max=kl_max)
+    assert (value, sums["kl"].item(), by_kl) == (0.5 * kl, kl, [*gradient, 0])
 
 
 def test_importance_weights_are_truncated_at_the_cap():
@@ -84,7 +90,15 @@ def test_importance_weights_are_truncated_at_the_cap():
     assert evaluate(examples, [1.5, 5.0], tis_cap=2)[1] == pytest.approx([-1.5 / 2, -2 / 2])
 
 
-def test_masked_responses_count_for_nothing():
+def test_masked_responses_affect_neither_the_loss_nor_its_normalisation():
     examples = [example(1, -1.0), example(3, 5.0, masked=True)]
     assert evaluate(examples, [1.0] * 4)[:2] == (1.0, [1.0, 0, 0, 0])
     assert evaluate(examples[1:], [1.0] * 3)[:2] == (0.0, [0, 0, 0])
+
+
+@pytest.mark.parametrize("average", ["token", "sequence", "constant"])
+def test_the_sequences_of_one_episode_count_as_one_response(average):
+    whole = [example(5, 1.0), example(2, -1.0)]
+    split = [example(1, 1.0, response="a"), example(4, 1.0, response="a"), example(2, -1.0)]
+    results = [evaluate(examples, [1.1] * 7, average=average)[:2] for examples in (whole, split)]
+    assert results[0] == results[1]

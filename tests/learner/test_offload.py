@@ -1,4 +1,4 @@
-"""`optim.offload`, and what else leaves the card. Two ranks run this file as a module."""
+"""Offloading of optimizer state and frozen experts. Two ranks run this file as a module."""
 
 import sys
 from pathlib import Path
@@ -8,18 +8,18 @@ import torch
 
 from megatron_fp4.compat import host_adam
 from megatron_fp4.compat.torch_adam import adam_shards, adam_steps
-from megatron_fp4.model.experts import ExpertProjection
-from megatron_fp4.training.grpo import train
+from megatron_fp4.model.weight_modules import ExpertProjection
+from megatron_fp4.training.algorithms.grpo import train
 from tests.support.models import backward, policy_for, projections, same_bits, trainer_for
 from tests.support.numbers import assert_same_tensors
 from tests.support.resuming import assert_same_run, saved_tensors
 from tests.support.runs import random_requests, run_ranks, tiny_config
 
-# Clipping and decay are at work. A GPU adds the embedding's gradient in no fixed order.
+# Clipping and weight decay are active. A GPU adds the embedding's gradient in no fixed order.
 SETTINGS = ("optim.clip_grad=0.05", "optim.weight_decay=0.1", "rollout.max_new_tokens=2")
 REPEATABLE = ("learner.freeze=embedding.*",) * torch.cuda.is_available()
 FROZEN_EXPERTS = "learner.freeze=[*.gate_up.*,*.down.*]"
-# Each run's legs: the step at which one ends, and whether it is offloaded.
+# Each run is a list of launches: (the step at which it stops, whether it offloads).
 RUNS = {
     "resident": [(3, False)],
     "offloaded": [(3, True)],
@@ -35,19 +35,19 @@ def train_all(root, names, *settings):
             train(tiny_config(*SETTINGS, *REPEATABLE, *settings, *leg))
 
 
-def test_offloading_changes_no_bit_and_checkpoints_move_both_ways(tmp_path, monkeypatch):
+def test_offloading_changes_no_bit_and_can_be_switched_at_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(host_adam, "OFFLOAD_CHUNK", SMALL_CHUNK)
     train_all(tmp_path, RUNS)
     for name in ("offloaded", "moved"):
         assert_same_run(tmp_path / name, tmp_path / "resident", 3)
 
 
-def test_that_holds_when_two_ranks_share_the_state(tmp_path):
+def test_offloading_changes_no_bit_when_two_ranks_shard_the_optimizer(tmp_path):
     run_ranks(2, "tests.learner.test_offload", tmp_path)
     assert_same_run(tmp_path / "moved", tmp_path / "resident", 3)
 
 
-def test_an_offloaded_step_that_fails_counts_as_begun(monkeypatch):
+def test_an_offloaded_step_that_fails_still_advances_the_step_count(monkeypatch):
     learner, sampler = trainer_for(tiny_config("optim.offload=true"))
     backward(learner, sampler.generate(random_requests([3, 9])))
     monkeypatch.setattr(host_adam, "adamw", lambda **_: 1 / 0)
@@ -56,7 +56,7 @@ def test_an_offloaded_step_that_fails_counts_as_begun(monkeypatch):
     assert adam_steps(learner.optimizer) == 1
 
 
-def test_gradients_have_memory_only_between_backward_and_step():
+def test_gradient_buffers_are_allocated_only_between_backward_and_step():
     learner, sampler = trainer_for(tiny_config())
 
     def held():
@@ -74,17 +74,19 @@ def test_gradients_have_memory_only_between_backward_and_step():
     ("setting", "moved"),
     [("recipe=nvfp4", 4), ("bf16_first_layers=1", 2), ("backward=original", 0), ("recipe=bf16", 0)],
 )
-def test_frozen_experts_leave_the_card_unless_it_computes_with_them(setting, moved, monkeypatch):
+def test_frozen_bf16_experts_move_to_the_host_unless_the_gpu_reads_them(
+    setting, moved, monkeypatch
+):
     calls = []
     monkeypatch.setattr(ExpertProjection, "move_to_host", lambda module: calls.append(module))
     policy_for(tiny_config(FROZEN_EXPERTS, f"precision.{setting}"), trainable=True)
     assert len(calls) == moved
 
 
-def test_a_save_holds_the_frozen_experts_bf16_values(tmp_path):
+def test_a_checkpoint_holds_the_bf16_values_of_frozen_experts(tmp_path):
     train(tiny_config(FROZEN_EXPERTS, f"run.dir={tmp_path}", "run.steps=1"))
     start = policy_for(tiny_config(), trainable=True).named_weights()
-    expected = {n: m.weight.detach().cpu() for n, m in start if isinstance(m, ExpertProjection)}
+    expected = {name: module.weight.detach().cpu() for name, module in start if module.packed}
     saved = saved_tensors(tmp_path, 1)
     assert_same_tensors({name: saved[name] for name in expected}, expected)
 

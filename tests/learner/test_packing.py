@@ -11,7 +11,7 @@ def of_lengths(lengths, prompt=(0,)):
 
 
 @given(st.lists(st.integers(1, 130), max_size=60), st.integers(1, 5))
-def test_every_sequence_is_packed_once_within_the_limit_on_equally_many_steps(lengths, replicas):
+def test_each_sequence_is_packed_once_and_replicas_get_equal_batch_counts(lengths, replicas):
     plan = plan_micro_batches(of_lengths(lengths), 100, replicas)
     batches = [batch for replica in plan for batch in replica]
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
@@ -29,11 +29,11 @@ def test_replicas_get_similar_token_counts():
 def test_each_response_token_is_predicted_at_the_token_before_it():
     batch = pack([Rollout([1, 2], [3, 4], []), Rollout([5], [6, 7], [])], [0, 1], multiple=4)
     assert batch.tokens.tolist() == [1, 2, 3, 5, 6, 0, 0, 0]
-    assert batch.layout.positions.tolist() == [0, 1, 2, 0, 1, 0, 1, 2]
+    assert batch.positions.tolist() == [0, 1, 2, 0, 1, 0, 1, 2]
     assert (batch.rows.tolist(), batch.targets.tolist()) == ([1, 2, 3, 4], [3, 4, 6, 7])
 
 
-def test_a_masked_token_is_read_but_is_no_target_and_has_no_loss_input():
+def test_a_masked_token_is_an_input_but_not_a_target_and_has_no_loss_input():
     rollout = Rollout([1], [2, 3, 4], response_mask=[1, 0, 1])
     batch = pack([rollout], [0], 1, {"advantage": [0.5], "old": [[-1.0, 0.0, -3.0]]})
     assert (batch.tokens.tolist(), batch.lengths) == ([1, 2, 3], [2])
@@ -47,17 +47,17 @@ def test_a_long_prompt_is_computed_once_for_as_many_responses_as_fit():
     assert sorted(map(len, plan_micro_batches(rollouts, 1400, 1)[0])) == [2, 3, 3]
 
 
-def test_groups_are_split_where_that_saves_a_micro_batch_or_feeds_a_replica():
+def test_a_group_is_split_to_save_a_micro_batch_or_to_give_a_replica_work():
     rollouts = [r for token in range(3) for r in of_lengths([500] * 2, [token] * 129)]
     assert len(plan_micro_batches(rollouts, 1900, 1)[0]) == 2
     assert plan_micro_batches(rollouts[:2], 1900, 2) == [[[0]], [[1]]]
 
 
-def test_responses_continue_one_copy_of_their_prompt():
+def test_responses_to_one_prompt_share_one_copy_of_its_prefix():
     prompt = [*range(130)]
     batch = pack([Rollout(prompt, [7, 8]), Rollout([5], [6]), Rollout(prompt, [9])], [0, 1, 2], 1)
     assert batch.members == [0, 2, 1]
     assert batch.tokens.tolist() == [*prompt, 7, 128, 129, 5]
-    assert batch.layout.positions.tolist() == [*range(131), 128, 129, 0]
-    assert batch.layout.sequences.prefixes == [-1, 0, 0, -1]
+    assert batch.positions.tolist() == [*range(131), 128, 129, 0]
+    assert batch.sequences.prefixes == [-1, 0, 0, -1]
     assert (batch.rows.tolist(), batch.targets.tolist()) == ([129, 130, 132, 133], [7, 8, 9, 6])

@@ -1,12 +1,14 @@
 import pytest
 
-from megatron_fp4.learner.idle import without_idle
 from megatron_fp4.learner.loss import Example, policy_loss
+from megatron_fp4.learner.zero_gradient import drop_zero_gradient
 from megatron_fp4.rollouts.record import Rollout
-from megatron_fp4.training.grpo import train
+from megatron_fp4.training.algorithms.grpo import train
+from megatron_fp4_kernels.attention import PREFIX_UNIT
 from tests.support.models import trainer_for
 from tests.support.numbers import relative_error
-from tests.support.runs import random_requests, read_rows, tiny_config
+from tests.support.resuming import repeatable_metrics
+from tests.support.runs import random_requests, read_rows, tiny_config, write_rows
 
 
 @pytest.mark.parametrize(
@@ -19,25 +21,28 @@ from tests.support.runs import random_requests, read_rows, tiny_config
         ([0, 1, 0, None], ["learner.micro_batch_tokens=1", "algorithm.kl_coef=0.1"], [0, 1, 2]),
     ],
 )
-def test_idle_sequences_only_fill_up_one_micro_batch(advantages, settings, kept):
-    """Each sequence has 4 tokens of input. One without an advantage is masked."""
+def test_zero_gradient_sequences_are_kept_only_to_fill_one_micro_batch(advantages, settings, kept):
+    """Each sequence has 4 input tokens. An advantage of None stands for a masked example."""
     config = tiny_config(*settings)
     examples = [
         Example(Rollout([index] * 4, [0], [0.0]), advantage or 0.0, masked=advantage is None)
         for index, advantage in enumerate(advantages)
     ]
-    rollouts, _ = without_idle(examples, policy_loss(examples, config.algorithm, 1), config)
+    rollouts, _, rest = drop_zero_gradient(
+        examples, policy_loss(examples, config.algorithm, 1), config
+    )
     assert [rollout.prompt_ids[0] for rollout in rollouts] == kept
+    assert sorted(rollout.prompt_ids[0] for rollout in (*rollouts, *rest)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("average", ["token", "sequence"])
-def test_leaving_them_out_changes_the_gradient_only_by_rounding(average):
+def test_dropping_zero_gradient_sequences_changes_the_gradient_only_by_rounding(average):
     config = tiny_config("learner.micro_batch_tokens=40", f"algorithm.average={average}")
     learner, sampler = trainer_for(config)
     everything = sampler.generate(random_requests([9, 20, 5], copies=2))
     examples = [Example(*pair) for pair in zip(everything, [0, 0, 1, -0.5, 0, 0], strict=True)]
     loss = policy_loss(examples, config.algorithm, config.rollout.max_new_tokens)
-    fewer, their_loss = without_idle(examples, loss, config)
+    fewer, their_loss, _ = drop_zero_gradient(examples, loss, config)
     assert fewer == everything[2:4]
 
     values, gradients = [], []
@@ -48,10 +53,32 @@ def test_leaving_them_out_changes_the_gradient_only_by_rounding(average):
     assert max(relative_error(*pair) for pair in zip(*gradients, strict=True)) < 1e-2
 
 
-def test_a_step_with_nothing_to_learn_still_compares_a_micro_batch(tmp_path):
+def test_a_step_with_all_advantages_zero_still_checks_every_token_for_mismatch(tmp_path):
     settings = ("reward.function=exact", "learner.micro_batch_tokens=20", "rollout.ignore_eos=true")
     train(tiny_config(*settings, f"run.dir={tmp_path}", "run.steps=1"))
     (row,) = read_rows(tmp_path / "metrics.jsonl")
     assert row["reward/zero_variance_groups"] == 1
-    # A sequence has 2 tokens of prompt and 6 of response, so two of the twelve fit.
-    assert (row["rollout/tokens"], row["mismatch/tokens"], row["mismatch/max_abs"]) == (72, 12, 0)
+    assert (row["rollout/tokens"], row["mismatch/tokens"], row["mismatch/max_abs"]) == (72, 72, 0)
+
+
+def test_a_steps_metrics_do_not_depend_on_the_micro_batch_size(tmp_path):
+    # The prompts are long enough to be shared, and only the first group's rewards differ.
+    prompts = [{"prompt": letter * (PREFIX_UNIT + 2), "answer": letter} for letter in "ab"]
+    (tmp_path / "reward.py").write_text(
+        "def score(solution_str, ground_truth):\n"
+        "    return sum(solution_str.encode()) if ground_truth == 'a' else 0"
+    )
+    settings = (f"data.train={write_rows(tmp_path / 'rows.jsonl', prompts)}", "run.steps=1")
+    settings += (f"reward.function={tmp_path}/reward.py:score", "rollout.prompts_per_step=2")
+    settings += (f"data.max_prompt_tokens={2 * PREFIX_UNIT}", "rollout.max_new_tokens=3")
+    rows = []
+    for tokens in (8192, 8):
+        run = tmp_path / str(tokens)
+        train(tiny_config(*settings, f"run.dir={run}", f"learner.micro_batch_tokens={tokens}"))
+        rows += repeatable_metrics(run)
+    assert rows[0]["reward/zero_variance_groups"] == 0.5
+    # The gradient differs by rounding, and the FP4 shares are estimated from a sample of rows.
+    exact = [name for name in rows[0] if not name.startswith(("fp4/", "train/grad_norm"))]
+    assert {"train/entropy", "mismatch/tokens", "experts/max_load"} <= set(exact)
+    whole, split = ({name: row[name] for name in exact} for row in rows)
+    assert split == pytest.approx(whole, abs=1e-6)

@@ -21,7 +21,7 @@ from tests.support.runs import tiny_config
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
     ],
 )
-def test_a_full_card_names_the_phase_and_the_keys_that_are_left(error):
+def test_a_gpu_out_of_memory_error_names_the_phase_and_the_untried_settings(error):
     config = tiny_config("learner.recompute=true")
     with pytest.raises(UserError) as refusal, explaining_out_of_memory("update", config):
         raise error
@@ -30,7 +30,7 @@ def test_a_full_card_names_the_phase_and_the_keys_that_are_left(error):
     assert "optim.offload=true" in message and "recompute" not in message and "\n" not in message
 
 
-def test_another_error_passes_through():
+def test_an_error_that_is_not_about_memory_passes_through():
     with (
         pytest.raises(RuntimeError, match="size"),
         explaining_out_of_memory("update", tiny_config()),

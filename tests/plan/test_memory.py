@@ -9,16 +9,11 @@ from megatron_fp4 import load_config
 from megatron_fp4.compat.torch_adam import adam_shards
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.learner.loss import Example, policy_loss
-from megatron_fp4.model.experts import ExpertProjection
-from megatron_fp4.model.head import LOGIT_GRADIENTS_AT_ONCE, LOGITS_AT_ONCE
-from megatron_fp4.plan import sizes
 from megatron_fp4.plan.memory import Cluster, plan_memory
 from megatron_fp4.plan.sizes import GIB
-from megatron_fp4.sampler import Sampler, engine
-from megatron_fp4.weights.load import load_policy
+from megatron_fp4.sampler import Sampler, capacity
+from megatron_fp4.weights.load import load_policy, load_reference
 from megatron_fp4.weights.source import find_model
-from megatron_fp4_kernels.runtime.tiles import DELTA_BACKWARD_CHUNK, DELTA_CHUNK, KEY_SEGMENT
-from megatron_fp4_kernels.vocabulary.logprobs import CHUNK
 from tests.support.runs import random_requests, run_module, tiny_config
 
 SHAPES = {
@@ -47,10 +42,10 @@ def shape_config(name):
 
 
 def measure_peaks(config):
-    """Of the second step, so that the kernels' self-check and the loading are left out."""
+    """Return the second step's peak memory, which excludes loading and the kernels' self-check."""
     policy = load_policy(find_model(config.model), config, trainable=True)
     learner, sampler = Learner(policy, config), Sampler(policy, config.rollout, ())
-    # No two share a prompt, since the plan is for the worst case.
+    # No two requests share a prompt, since the plan is for the worst case.
     responses = config.rollout.prompts_per_step * config.rollout.group_size
     lengths = [config.data.max_prompt_tokens] * responses
     requests = random_requests(lengths, vocabulary=config.model.vocab_size)
@@ -71,7 +66,7 @@ def measure_peaks(config):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_plan_is_within_15_percent_of_the_peak_on_a_gpu(name, capsys):
-    # A process of its own holds no other test's tensors.
+    # A separate process keeps other tests' tensors out of the peak.
     output = run_module("tests.plan.test_memory", name).stdout
     measured, plan = json.loads(output.splitlines()[-1]), plan_of(shape_config(name))
     planned = {"update": plan.update_bytes, "rollout": plan.rollout_bytes}
@@ -85,21 +80,22 @@ def test_the_plan_is_within_15_percent_of_the_peak_on_a_gpu(name, capsys):
     "settings",
     [
         (),
-        ("precision.kv_cache=fp8",),
+        ("precision.kv_cache=fp8", "reference.recipe=nvfp4"),
         ("model.tie_embeddings=true", "precision.bf16_last_layers=1", "learner.freeze=*.down.*"),
     ],
 )
-def test_the_resident_parts_and_the_kv_cache_are_those_of_real_tensors(settings):
+def test_planned_weights_gradients_and_kv_cache_equal_the_real_tensors_bytes(settings):
     config = tiny_config("algorithm.kl_coef=0.1", *settings)
     source = find_model(config.model)
-    policy, reference = (load_policy(source, config, trainable=flag) for flag in (True, False))
+    policy = load_policy(source, config, trainable=True)
+    reference = load_reference(source, config, policy)
     learner = Learner(policy, config)
     sampler = Sampler(policy, config.rollout, ())
-    with sampler.running(engine.Capacity(requests=12, tokens=38), config.rollout):
-        cache_bytes = sampler.engine.controller.batch.cache.nbytes
+    with sampler.running(capacity.Capacity(requests=12, tokens=38), config.rollout):
+        cache_bytes = sampler.runner.cache.nbytes
 
     def packed_bytes(model):
-        stacks = [m.packed for m in model.modules() if isinstance(m, ExpertProjection) and m.packed]
+        stacks = [module.packed for _, module in model.named_weights() if module.packed]
         return sum(part.nbytes for s in stacks for part in (s.load().codes, s.load().scales))
 
     state = [tensor for *_, shard in adam_shards(learner.optimizer) for tensor in shard.values()]
@@ -108,16 +104,31 @@ def test_the_resident_parts_and_the_kv_cache_are_those_of_real_tensors(settings)
         "NVFP4 experts": packed_bytes(policy),
         "FP32 gradients": sum(p.main_grad.nbytes for p in policy.parameters() if p.requires_grad),
         "master weights and Adam": sum(tensor.nbytes for tensor in state),
-        "KL reference": sum(p.nbytes for p in reference.parameters()) + packed_bytes(reference),
+        "KL reference": reference.head_weight.nbytes,
         "KV cache": cache_bytes,
     }
     plan = plan_of(config)
     planned = plan.stages[0].update | plan.stages[0].rollout
-    planned["BF16 weights"] += plan.host["frozen experts"]  # On a CPU the two are one place.
+    planned["BF16 weights"] += plan.host["frozen experts"]  # On a CPU, host and device are one.
     assert {name: planned[name] for name in real} == real
+    assert "KL reference" not in plan.stages[0].rollout
+    weights = sum(p.nbytes for p in reference.parameters()) + packed_bytes(reference)
+    assert plan.host["KL reference"] == weights + 12 * 38 * 64 * 2  # Hidden states in BF16.
 
 
-def test_ranks_hold_the_optimizer_state_once_between_them():
+def test_a_reference_that_outweighs_the_gradients_sets_the_updates_peak():
+    config, cluster = tiny_config(), Cluster()
+    small, large = (
+        find_model(c.model).architecture for c in (config, tiny_config("model.layers=200"))
+    )
+    plan = plan_memory(small, config, cluster, large)
+    weights = sum(2 * parameter.size for parameter in large.parameters.values())
+    assert plan.peaks_in_reference
+    assert plan.stages[0].update["KL reference"] == pytest.approx(weights, rel=0.01)
+    assert plan.rollout_bytes == plan_memory(small, config, cluster).rollout_bytes
+
+
+def test_the_optimizer_state_summed_over_ranks_is_the_same_at_every_layout():
     def total(ranks, *layout):
         stages = plan_of(tiny_config("model.vocab_size=512", *layout), ranks).stages
         return (
@@ -127,22 +138,11 @@ def test_ranks_hold_the_optimizer_state_once_between_them():
     assert total(8, "parallel.pp=2", "parallel.ep=2") == total(4, "parallel.ep=4") == total(1)
 
 
-def test_an_early_pipeline_stage_keeps_a_micro_batch_for_each_stage():
+def test_a_pipeline_stage_saves_activations_for_each_micro_batch_in_flight():
     shape = ("model.layers=4", "model.vocab_size=512", "learner.micro_batch_tokens=37")
     stages = plan_of(tiny_config(*shape, "parallel.pp=4"), 4).stages
     saved = [stage.update["saved activations"] for stage in stages]
     assert [size / saved[-1] for size in saved] == pytest.approx([4, 3, 2, 1], rel=1e-4)
-
-
-def test_the_copied_constants_are_the_codes_own():
-    assert sizes.VOCABULARY_CHUNK == CHUNK
-    assert LOGITS_AT_ONCE["cuda"] == sizes.LOGITS_AT_ONCE
-    assert LOGIT_GRADIENTS_AT_ONCE["cuda"] == sizes.LOGIT_GRADIENTS_AT_ONCE
-    assert sizes.PAGE_TOKENS == engine.PAGE_TOKENS
-    assert sizes.SEGMENT_TOKENS == KEY_SEGMENT
-    assert sizes.DELTA_CHUNK == DELTA_CHUNK
-    assert sizes.DELTA_BACKWARD_CHUNK == DELTA_BACKWARD_CHUNK
-    assert sizes.CACHE_SHARE == engine.CACHE_SHARE
 
 
 if __name__ == "__main__":

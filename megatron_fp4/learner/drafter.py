@@ -1,0 +1,219 @@
+"""Train the drafter on hidden states from the learner's forward, with an optimizer of its own.
+
+It reads only copies of the policy's tensors, and no global random generator.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain, count, islice, repeat
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from megatron_fp4.config.sampling import RolloutConfig
+from megatron_fp4.families.drafter import BATCH_TOKENS, MAX_DEPTH
+from megatron_fp4.learner.drafter_loss import Integers, Targets, Text, backward
+from megatron_fp4.learner.schedule import MicroBatchContext
+from megatron_fp4.model.drafter import DraftModel
+from megatron_fp4.model.hooks import wrapped
+from megatron_fp4.model.policy import Policy
+from megatron_fp4.model.taps import gather_taps
+from megatron_fp4.parallel import world
+from megatron_fp4.rollouts.record import Rollout
+from megatron_fp4.terminal import warn
+from megatron_fp4.weights.drafter import find_drafter, load_drafter, save_drafter, saved_drafter
+from megatron_fp4.weights.source import ModelSource
+from megatron_fp4_kernels.runtime.sizes import cdiv
+
+_STATE = "training_state.safetensors"
+# The learning rate is this over the hidden size, and lower for a drafter that came trained.
+_RATE_TIMES_WIDTH, _FINE_TUNING_FACTOR, _WARMUP_STEPS = 0.5, 0.2, 8
+# An update's tokens are split into about this many optimizer steps, of at least so many tokens.
+_STEPS, _MIN_BATCH_TOKENS = 64, 128
+# The tokens' counts are multiplied by this at each update, so the vocabulary follows the run.
+_COUNT_DECAY = 0.9
+
+
+class _Recording(NamedTuple):
+    """A micro-batch's `Text` to be, and this rank's part of its hidden states, on the host."""
+
+    text: Callable[[], Text]
+    states: dict[int, Tensor | None]
+
+
+class DrafterTrainer:
+    """An update is the learner's forwards under `recording`, and then `learn`, on every rank.
+
+    All ranks of the job are data-parallel, and each has the whole optimizer state.
+    """
+
+    def __init__(self, model: DraftModel, config: RolloutConfig) -> None:
+        self.model = model
+        self._config = config
+        self._recordings: list[_Recording] = []
+        self._token_counts = np.zeros(model.policy.architecture.vocab_size)
+        self._master = model.flat.float()
+        self._start_optimizer()
+
+    @classmethod
+    def open(cls, policy: Policy, config: RolloutConfig, source: ModelSource) -> "DrafterTrainer":
+        """Start to train the drafter that `config` names, or go on with the one in `source`."""
+        trainer = cls(load_drafter(policy, config.drafter, source), config)
+        folder = saved_drafter(source)
+        if folder is not None and folder == find_drafter(config.drafter, source):
+            trainer._restore(load_file(folder / _STATE))
+        trainer._reset_if_not_finite()
+        return trainer
+
+    def save(self, folder: Path) -> None:
+        """Write the drafter and its optimizer's state to the new folder `folder`, on one rank."""
+        save_drafter(self.model, folder)
+        state = self._adam.state[self._master] | {
+            "master": self._master,
+            "token_counts": torch.from_numpy(self._token_counts),
+            "has_own_head": torch.tensor(self.model.has_own_head),
+        }
+        (folder / _STATE).write_bytes(save({name: x.cpu() for name, x in state.items()}))
+
+    def recording(self, rollouts: Sequence[Rollout]) -> AbstractContextManager[None]:
+        """Keep the hidden states of evenly spaced micro-batches of the forwards over `rollouts`."""
+        sampled = np.concatenate([r.response_ids[r.response_mask] for r in rollouts])
+        self._token_counts *= _COUNT_DECAY
+        self._token_counts += np.bincount(sampled, minlength=len(self._token_counts))
+        tokens = sum(rollout.input_length for rollout in rollouts)
+        stride = cdiv(tokens, world.data_parallel_size() * self._config.drafter_tokens)
+        self._recordings, self._room = [], self._config.drafter_tokens
+        is_chosen = (index % stride == 0 for index in count())
+        return wrapped(self.model.policy, "hidden_states", partial(self._record, is_chosen))
+
+    def learn(self) -> dict[str, float]:
+        """Take optimizer steps on the recorded micro-batches, and return the metrics."""
+        model = self.model
+        commonest = np.argsort(-self._token_counts, kind="stable")[: len(model.token_ids)]
+        head = model.follow_policy(torch.from_numpy(np.sort(commonest)))
+        texts = [recording.text() for recording in self._recordings]
+        batches = self._split(texts)
+        (steps,) = world.maximum(sum(map(len, batches)))
+        gradient = self._master.grad = torch.zeros_like(self._master)
+        for name, view in model.views(gradient):
+            model.weights[name].main_grad = view  # type: ignore[attr-defined]
+        totals = torch.zeros(3, device=world.device())
+        # A replica that runs out of batches still takes part in the others' steps.
+        for _ in islice(chain(self._backwards(texts, batches, head, totals), repeat(None)), steps):
+            self._step(gradient)
+        for weight in model.weights.values():
+            del weight.main_grad  # type: ignore[attr-defined]
+        self._master.grad, self._recordings = None, []
+        self._reset_if_not_finite()
+        tokens, distance, failures = np.sum(world.gather(totals.tolist()), 0).tolist()
+        if failures:
+            warn(f"The drafter ran out of memory in {failures:.0f} batches. No result changes.")
+        metrics = {"drafter/tokens": tokens}
+        return metrics | ({"drafter/total_variation": distance / tokens} if tokens else {})
+
+    def _record(
+        self,
+        is_chosen: Iterator[bool],
+        forward: Callable[..., Tensor],
+        tokens: Tensor,
+        context: MicroBatchContext,
+    ) -> Tensor:
+        if not next(is_chosen) or self._room <= 0:
+            return forward(tokens, context)
+        policy = self.model.policy
+        self._room -= len(tokens)
+        states = context.taps = dict.fromkeys(self.model.shape.taps)
+        hidden = forward(tokens, context)
+        context.taps = None  # Recompute must not fill it again.
+        if policy.post_process:
+            states[policy.architecture.layers] = hidden.squeeze(1)
+        on_host: dict[int, Tensor | None] = {
+            layer: state.detach().to("cpu", non_blocking=True, copy=True)
+            for layer, state in states.items()
+            if state is not None
+        }
+        text = partial(Text, tokens, context.positions, context.rows, context.sequences)
+        self._recordings.append(_Recording(text, on_host))
+        return hidden
+
+    def _split(self, texts: list[Text]) -> list[list[Integers]]:
+        """Return this rank's anchors for each optimizer step on each text.
+
+        The ranks of a replica have the same texts, and take different anchors.
+        """
+        groups = self.model.policy.pg_collection
+        ranks = groups.tp.size() * groups.pp.size()
+        rank = groups.pp.rank() * groups.tp.size() + groups.tp.rank()
+        total = sum(len(text.anchors) for text in texts)
+        size = min(max(total // _STEPS, _MIN_BATCH_TOKENS), BATCH_TOKENS * ranks)
+        counts = [cdiv(len(text.anchors), size) for text in texts]
+        return [
+            np.array_split(text.anchors, steps * ranks)[rank::ranks] if steps else []
+            for text, steps in zip(texts, counts, strict=True)
+        ]
+
+    def _backwards(
+        self, texts: list[Text], batches: list[list[Integers]], head: Tensor, totals: Tensor
+    ) -> Iterator[None]:
+        """Yield after each batch's backward. `totals` sums tokens, total variation and failures."""
+        model, config, policy = self.model, self._config, self.model.policy
+        layers = (*model.shape.taps, policy.architecture.layers)
+        depth = min(config.draft_tokens, MAX_DEPTH)
+        for recording, text, own in zip(self._recordings, texts, batches, strict=True):
+            if not own:
+                continue
+            *taps, hidden = gather_taps(policy, recording.states, layers, len(text.tokens))
+            targets = Targets(hidden, head, config.temperature)
+            for anchors in own:
+                try:
+                    if len(anchors):
+                        totals[1] += backward(model, text, taps, targets, anchors, depth)
+                        totals[0] += len(anchors)
+                except torch.OutOfMemoryError:
+                    totals[2] += 1
+                yield
+
+    def _step(self, gradient: Tensor) -> None:
+        """Apply the ranks' summed gradient, normalised so that no batch outweighs the others."""
+        if world.size() > 1:
+            dist.all_reduce(gradient)
+        gradient /= gradient.norm().clamp(min=1e-20)
+        rate = _RATE_TIMES_WIDTH / self.model.shape.hidden_size
+        rate *= _FINE_TUNING_FACTOR if self.model.has_own_head else 1
+        self._steps += 1
+        self._adam.param_groups[0]["lr"] = rate * min(self._steps / _WARMUP_STEPS, 1)
+        self._adam.step()
+        self.model.flat.copy_(self._master)
+        gradient.zero_()
+
+    def _start_optimizer(self) -> None:
+        master, self._steps = self._master, 0
+        self._adam = torch.optim.Adam([master], betas=(0.9, 0.95), eps=1e-12, fused=True)
+        # Adam would allocate these in its first step, and a checkpoint may come before that.
+        self._adam.state[master] = {
+            "step": master.new_zeros(()),
+            "exp_avg": torch.zeros_like(master),
+            "exp_avg_sq": torch.zeros_like(master),
+        }
+
+    def _restore(self, saved: dict[str, Tensor]) -> None:
+        self._master.copy_(saved["master"])
+        for name, tensor in self._adam.state[self._master].items():
+            tensor.copy_(saved[name])
+        self._steps = int(saved["step"])
+        self._token_counts = saved["token_counts"].numpy().copy()
+        self.model.has_own_head = bool(saved["has_own_head"])
+
+    def _reset_if_not_finite(self) -> None:
+        model = self.model
+        if world.maximum(not (model.flat.isfinite().all() and model.head.isfinite().all()))[0]:
+            warn("The drafter's weights are not finite, so it starts again. No result changes.")
+            model.initialize()
+            self._master.copy_(model.flat)
+            self._start_optimizer()
