@@ -1,6 +1,6 @@
 """GRPO on NVFP4 mixture-of-experts models, with sampler and learner equal bit for bit.
 
-`__all__` is all the Python that later releases keep working.
+`__all__` is the stable Python interface, which docs/python.md describes. The rest is internal.
 """
 
 from megatron_fp4.api import generate, math_reward, score, train, with_nvfp4_experts

@@ -1,6 +1,9 @@
-"""The commands as Python functions. Each imports its work late, so the package loads no torch."""
+"""The commands as Python functions.
 
-from collections.abc import Iterator
+Each function imports its implementation when called, so `import megatron_fp4` does not load torch.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
@@ -10,41 +13,53 @@ from megatron_fp4.compat.megatron_import import import_megatron
 from megatron_fp4.config.schema import Config
 
 
-def train(config: Config) -> None:
+def train(config: Config, callback: Callable[[dict[str, float]], object] | None = None) -> None:
     """Train with GRPO, or resume if `run.dir` holds a checkpoint, as `megatron-fp4 train` does.
+
+    `callback` gets each step's metrics once they are logged, with the step under "step". If it
+    returns True, the run saves and stops, and calling `train` again resumes it.
 
     Under torchrun every rank calls this. It raises `UserError` where the command exits 2.
     """
     config.check_trainable()
-    with _ranks():
-        from megatron_fp4.training import grpo
+    with _distributed():
+        from megatron_fp4.training.algorithms import grpo
+        from megatron_fp4.weights.source import with_hub_precision
 
-        grpo.train(config)
+        grpo.train(with_hub_precision(config, resumes=True), callback)
 
 
 def generate(config: Config, input: str | PathLike[str], output: str | PathLike[str]) -> None:
-    """Sample a response to each prompt of `input` into the JSONL file `output`, in order."""
-    with _ranks():
+    """Sample one response to each prompt of `input`, and write them in order to `output`.
+
+    `input` is anything that `data.train` accepts, and `output` is a JSONL file.
+    """
+    with _distributed():
         from megatron_fp4.training.offline import generate_file
+        from megatron_fp4.weights.source import with_hub_precision
 
         warn_if_run_is_unused(config)
-        generate_file(config, fspath(input), Path(output).expanduser())
+        generate_file(with_hub_precision(config), fspath(input), Path(output).expanduser())
 
 
 def score(config: Config, input: str | PathLike[str], output: str | PathLike[str]) -> None:
-    """Write the rows of `input` to `output`, with the learner's log-probs of their responses."""
-    with _ranks():
+    """Compute the learner's log-prob of each response token in the JSONL file `input`.
+
+    The rows need `prompt_ids` and `response_ids`. They go to `output` with `logprobs` replaced.
+    """
+    with _distributed():
         from megatron_fp4.training.offline import score_file
+        from megatron_fp4.weights.source import with_hub_precision
 
         warn_if_run_is_unused(config)
-        score_file(config, Path(input).expanduser(), Path(output).expanduser())
+        score_file(with_hub_precision(config), Path(input).expanduser(), Path(output).expanduser())
 
 
 def with_nvfp4_experts[Spec](layer_spec: Spec) -> Spec:
-    """A copy of a stock Megatron MoE layer spec, or block spec, whose experts compute in W4A4.
+    """Return a copy of a Megatron MoE layer spec or block spec whose experts compute in W4A4.
 
     The rest of the model and the training loop stay Megatron's. Building the model raises
-    `UserError` for a setting that these experts cannot serve.
+    `UserError` for a setting that these experts do not support.
     """
     from megatron_fp4.drop_in.spec import replace_experts
 
@@ -66,7 +81,7 @@ def math_reward(
 
 
 def warn_if_run_is_unused(config: Config) -> None:
-    """Warn a command that reads `model.path`, which is easy to mistake for the run."""
+    """Warn if `run.dir` has trained weights, but this command will load others: `model.path`."""
     from megatron_fp4.terminal import warn
     from megatron_fp4.weights.checkpoint.folder import list_checkpoints
 
@@ -80,15 +95,15 @@ def warn_if_run_is_unused(config: Config) -> None:
 
 
 @contextmanager
-def _ranks() -> Iterator[None]:
-    """Import Megatron, and afterwards close the process groups that the work has opened."""
+def _distributed() -> Iterator[None]:
+    """Import Megatron, and afterwards close the process groups that the command opened."""
     import_megatron()
     from megatron_fp4.parallel import world
 
     try:
         yield
     except BaseException:
-        # With several ranks, closing could wait for ever on one that is inside a collective.
+        # With several ranks, closing could hang on a rank that is still inside a collective.
         if world.size() == 1:
             world.leave()
         raise

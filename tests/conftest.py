@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     # Triton reads this as kernels are defined, so it must precede their import.
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.support.interpreter import mend
+    from tests.support.interpreter import patch_interpreter
 
-    mend()
+    patch_interpreter()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck

@@ -9,8 +9,8 @@ import megatron_fp4
 from tests.support.runs import environment, read_rows, tiny_config, torchrun, write_rows
 
 
-def use_every_function(folder, *layout):
-    """Each call sets up and cleans up, so this starts the ranks four times in one process."""
+def train_generate_and_score(folder, *layout):
+    """Each call opens and closes the process groups, so this does that four times."""
     run = (f"run.dir={folder / 'run'}", *layout)
     megatron_fp4.train(tiny_config(*run, "run.steps=1"))
     megatron_fp4.train(tiny_config(*run, "run.steps=2"))
@@ -23,16 +23,16 @@ def use_every_function(folder, *layout):
     assert read_rows(folder / "scored.jsonl") == read_rows(folder / "sampled.jsonl")
 
 
-def test_the_functions_follow_each_other_in_one_process(tmp_path):
-    use_every_function(tmp_path)
+def test_train_generate_and_score_run_in_sequence_in_one_process(tmp_path):
+    train_generate_and_score(tmp_path)
 
 
-def test_the_functions_follow_each_other_on_two_ranks(tmp_path):
+def test_train_generate_and_score_run_in_sequence_on_two_ranks(tmp_path):
     torchrun(2, "tests.test_api", tmp_path)
     assert (tmp_path / "scored.jsonl").exists()
 
 
-def test_a_mistake_is_a_user_error_and_the_next_call_works(tmp_path):
+def test_the_next_call_works_after_a_user_error(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt_ids": [1], "response_ids": [2, 3, 4]}])
     with pytest.raises(megatron_fp4.UserError, match="group_size"):
         megatron_fp4.train(tiny_config("rollout.group_size=1"))
@@ -51,11 +51,11 @@ def test_a_mistake_is_a_user_error_and_the_next_call_works(tmp_path):
 def test_the_maths_reward_is_public_and_importing_the_package_loads_no_torch():
     program = (
         "import sys, megatron_fp4\n"
-        "print(megatron_fp4.math_reward('', 'So it is $12$.', '12', {}), 'torch' in sys.modules)"
+        "print(megatron_fp4.math_reward('', 'Answer: 12', '12', {}), 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", program], env=environment(), text=True)
     assert output.split() == ["True", "False"]
 
 
 if __name__ == "__main__":
-    use_every_function(Path(sys.argv[1]), "parallel.ep=2")
+    train_generate_and_score(Path(sys.argv[1]), "parallel.ep=2")

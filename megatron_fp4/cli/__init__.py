@@ -1,4 +1,4 @@
-"""Argument parsing and printing. Each command imports its work late, so `--help` is quick."""
+"""Argument parsing and printing. Commands import torch only when they run, so `--help` is quick."""
 
 from megatron_fp4.cli.entry import main
 

@@ -1,4 +1,4 @@
-"""The application, and the arguments that all its commands share."""
+"""The Typer application, and the arguments that all its commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,25 +27,30 @@ Settings = Annotated[
 
 
 def path_option(help: str) -> Any:
-    """An option for a path. A shell leaves the `~` of `--output=~/x` as it is."""
+    """Declare a path option that expands `~`, which a shell does not do in `--output=~/x`."""
     return typer.Option(help=help, callback=lambda value: value and value.expanduser())
 
 
 def read_settings(settings: list[str] | None) -> Config:
+    """Build the config from a command's arguments: an optional file, and then overrides."""
     words = list(settings or [])
-    has_file = words and ("=" not in words[0] or Path(words[0]).is_file())
+    first = words[0] if words else "="
+    has_file = not ("=" in first or first.startswith("--")) or Path(first).is_file()
     return load_config(words.pop(0) if has_file else None, words)
 
 
 def start_up(settings: list[str] | None) -> Config:
-    """The config, and only once that is right, the slow import of Megatron."""
+    """Build the config and then import Megatron, so that a typo is reported without the wait."""
     config = read_settings(settings)
     import_megatron()
     return config
 
 
 def start_up_for_model(settings: list[str] | None) -> Config:
-    """`start_up` for a command that reads `model.path`."""
+    """Do `start_up` for a command that loads `model.path` and never the run in `run.dir`."""
     config = start_up(settings)
+    import megatron_fp4.parallel.world  # noqa: F401  # With this, one rank downloads for all.
+    from megatron_fp4.weights.source import with_hub_precision
+
     warn_if_run_is_unused(config)
-    return config
+    return with_hub_precision(config)

@@ -20,7 +20,8 @@ from megatron_fp4.cli.arguments import (
 Output = Annotated[Path, path_option("The JSONL file to write.")]
 
 
-@app.command()
+# Unknown options reach the config's reader, which knows the counterparts of slime's flags.
+@app.command(context_settings={"ignore_unknown_options": True})
 def train(settings: Settings = None) -> None:
     """Train with GRPO. Resumes when run.dir holds a checkpoint."""
     api.train(read_settings(settings))
@@ -28,11 +29,22 @@ def train(settings: Settings = None) -> None:
 
 @app.command()
 def sft(settings: Settings = None) -> None:
-    """Train on given responses, as a warm start. Resumes as `train` does."""
+    """Fine-tune on given responses, as a warm start. Resumes as `train` does."""
     config = start_up(settings)
-    from megatron_fp4.training import sft
+    from megatron_fp4.training.algorithms import sft
+    from megatron_fp4.weights.source import with_hub_precision
 
-    sft.sft(config)
+    sft.sft(with_hub_precision(config, resumes=True))
+
+
+@app.command()
+def distill(settings: Settings = None) -> None:
+    """Distil a reference model, by default the BF16 original. Resumes as `train` does."""
+    config = start_up(settings)
+    from megatron_fp4.training.algorithms import distill
+    from megatron_fp4.weights.source import with_hub_precision
+
+    distill.distill(with_hub_precision(config, resumes=True))
 
 
 @app.command()
@@ -41,7 +53,7 @@ def generate(
     output: Output,
     settings: Settings = None,
 ) -> None:
-    """Sample one response for each row, in input order."""
+    """Sample one response to each prompt, and write them in input order."""
     api.generate(read_settings(settings), input, output)
 
 
@@ -51,7 +63,7 @@ def score(
     output: Output,
     settings: Settings = None,
 ) -> None:
-    """Give each response token's log-prob, by the learner's forward."""
+    """Compute each response token's log-prob with the learner's forward pass."""
     api.score(read_settings(settings), input, output)
 
 
@@ -64,6 +76,7 @@ def evaluate(
 ) -> None:
     """Print avg@k and pass@k on data.eval, as JSON."""
     config = start_up_for_model(settings)
+    config.check_secrets_given(grades=True)
     from megatron_fp4.training.evaluation import evaluate_model
 
     metrics = evaluate_model(config, output)

@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 import typer
 
 from megatron_fp4.cli.arguments import Settings, app, path_option, start_up
+from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import MismatchError, UserError
-from megatron_fp4.terminal import printable
+from megatron_fp4.terminal import printable, say
 
 SwitchName = Literal["scale-domain", "rounding", "accumulation", "composition"]
 
@@ -31,13 +32,15 @@ def align(
 ) -> None:
     """Compare sampler and learner, and locate a difference. Exits 0 when equal, 3 when not."""
     if switch and input:
-        raise UserError("--switch changes our sampler, which --input replaces. Give only one.")
+        raise UserError("--switch changes our sampler, but --input replaces it. Give only one.")
     if from_layer is not None and not switch:
         raise UserError("--from-layer says where a switch starts. Name one with --switch.")
-    config = start_up(settings)
+    config = _heaviest_task(start_up(settings))
     from megatron_fp4.diagnostics.align.command import HTML_REPORT, align
     from megatron_fp4.diagnostics.align.switches import Switch
+    from megatron_fp4.weights.source import with_hub_precision
 
+    config = with_hub_precision(config)
     result = align(config, report, input, Switch(switch, from_layer or 0) if switch else None)
     _show(f"{result.summary()}\n\nThe report is {report / HTML_REPORT}")
     if not result.comparison.equal:
@@ -52,20 +55,29 @@ def doctor(
         path_option("A finished run's folder, for its time split. Default: run.dir."),
     ] = None,
     quantization: Annotated[
-        bool, typer.Option("--quantization", help="Add each layer's error and the KL from BF16.")
+        bool, typer.Option("--quantization", help="Add each layer's NVFP4 error, and the KL.")
     ] = False,
 ) -> None:
-    """Say whether a config is ready for NVFP4 on this machine, and what it stands to gain."""
-    config = start_up(settings)
+    """Check that a config is ready for NVFP4 on this machine, and estimate the gain."""
+    config = _heaviest_task(start_up(settings))
     from megatron_fp4.diagnostics.doctor.command import examine
     from megatron_fp4.diagnostics.doctor.machine import machine_report
     from megatron_fp4.diagnostics.doctor.quantization import quantization_report
+    from megatron_fp4.weights.source import with_hub_precision
 
     _show(f"{machine_report(config)}\n")
+    config = with_hub_precision(config)
     if quantization:
         _show(f"{quantization_report(config).summary()}\n")
-        gc.collect()  # Its model must be gone before the next is loaded.
+        gc.collect()  # Free that report's model before the next one is loaded.
     _show(examine(config, run))
+
+
+def _heaviest_task(config: Config) -> Config:
+    name = max(weights := config.task_weights, key=weights.__getitem__)
+    if name:
+        say(f"Sampling tasks.{name}, which has the largest weight.")
+    return config.task_configs[name]
 
 
 def _show(text: str) -> None:

@@ -16,12 +16,15 @@ def export(
     ],
     output: Annotated[Path, path_option("The folder to create. It may exist if empty.")],
     calibration_rows: Annotated[
-        int, typer.Option(min=1, help="Rows of data.train that set nvfp4's activation scales.")
+        int, typer.Option(min=1, help="Responses to sample for nvfp4's activation scales.")
     ] = 256,
+    calibration_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens in each of those responses.")
+    ] = 2048,
     settings: Settings = None,
 ) -> None:
     """Write model.path as a Hugging Face folder, with its tokenizer."""
     config = start_up_for_model(settings)
     from megatron_fp4.export.command import export_model
 
-    export_model(config, format, output, calibration_rows)
+    export_model(config, format, output, calibration_rows, calibration_tokens)

@@ -1,1 +1,1 @@
-"""The commands that examine a config. Training and export import nothing from here."""
+"""The `align` and `doctor` commands. Training and export import nothing from here."""

@@ -1,4 +1,4 @@
-"""Plain text for the terminal."""
+"""Format percentages and tables as plain text for the terminal."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The tensors that an update changes, and a copy of them to go back to."""
+"""A host copy of the weights and optimizer state, for undoing a step that failed part-way."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron_fp4.compat.torch_adam import adam_shards, adam_steps
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.parallel import world
+from megatron_fp4_kernels.runtime.sizes import round_up
 
 
 class TrainingState:
@@ -18,24 +19,27 @@ class TrainingState:
         self._copies: list[Tensor] = []
         self._copied_updates: int | None = None
 
-    def updates(self) -> int:
-        """How many updates the optimizer has begun, on any rank."""
+    def adam_steps(self) -> int:
+        """Return the highest number of updates that the optimizer has begun on any rank."""
         return world.maximum(adam_steps(self._learner.optimizer))[0]
 
     @torch.no_grad()
     def back_up(self, updates: int) -> None:
-        """Copy the state, which has had `updates` updates, to host memory."""
+        """Copy the state to host memory. `updates` is its current number of optimizer updates."""
         self._copied_updates = None
         trained = list(self._tensors())
-        self._copies = self._copies or [torch.empty_like(t, device="cpu") for t in trained]
+        self._copies = self._copies or _host_tensors_like(trained)
         for copy, tensor in zip(self._copies, trained, strict=True):
             copy.copy_(tensor)
         self._copied_updates = updates
 
     @torch.no_grad()
-    def go_back_to(self, updates: int) -> bool:
-        """Undo all but `updates` updates, if that can be done. The result is only fit to save."""
-        if self.updates() == updates:
+    def roll_back(self, updates: int) -> bool:
+        """Restore the state as it was after `updates` updates. Return False if that is impossible.
+
+        The packed weights are not restored, so the result can be saved but not trained on.
+        """
+        if self.adam_steps() == updates:
             return True
         if world.maximum(self._copied_updates != updates)[0]:
             return False
@@ -51,3 +55,16 @@ class TrainingState:
         yield from (p for p in self._learner.policy.parameters() if p.requires_grad)
         for _, _, state in adam_shards(self._learner.optimizer):
             yield from state.values()
+
+
+def _host_tensors_like(tensors: list[Tensor]) -> list[Tensor]:
+    """Allocate a host tensor for each of `tensors`, all in one unpinned buffer.
+
+    Freeing one large buffer returns it to the operating system, while malloc keeps small ones.
+    """
+    sizes = [round_up(tensor.nbytes, 64) for tensor in tensors]
+    parts = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").split(sizes)
+    return [
+        part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for part, tensor in zip(parts, tensors, strict=True)
+    ]

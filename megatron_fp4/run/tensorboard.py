@@ -1,6 +1,5 @@
-"""TensorBoard's view of a run."""
+"""Writes a run's TensorBoard events, with a ready-made dashboard."""
 
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.tensorboard import SummaryWriter
 
-# The Custom Scalars tab: sections of charts, each with the patterns of its lines.
+from megatron_fp4.terminal import printable
+
+# The Custom Scalars tab: section -> chart -> regular expressions of the metrics that it plots.
 _LAYOUT = {
     "Learning": {
-        "reward": ["reward/mean", "eval/.*@.*"],
+        "reward": ["(tasks/.*/)?reward/mean", "eval/.*@.*"],
         "entropy": ["train/entropy"],
         "response length": ["rollout/length_.*"],
         "episodes": ["rollout/turns", "rollout/tool_.*"],
@@ -24,15 +25,19 @@ _LAYOUT = {
         "expert load": ["experts/.*"],
         "FP4 range": ["fp4/.*"],
     },
-    "Speed": {"seconds": ["time/.*"], "tokens per second": ["speed/.*"], "memory": ["memory/.*"]},
+    "Speed": {
+        "seconds": ["time/.*"],
+        "tokens per second": ["speed/rollout", "speed/update"],
+        "memory": ["memory/.*"],
+    },
 }
 
 
 class TensorBoardWriter:
-    """The writer of one job's event file: scalars, histograms and sample responses."""
+    """Writes one job's event file: scalars, histograms and sample responses."""
 
     def __init__(self, folder: Path, first_step: int = 1) -> None:
-        """Events from `first_step` on that an interrupted run left behind are hidden."""
+        """Open a new event file. TensorBoard hides older files' events from `first_step` on."""
         self.writer = SummaryWriter(str(folder), purge_step=first_step if first_step > 1 else None)
         if first_step == 1:
             self.writer.add_custom_scalars(
@@ -56,9 +61,16 @@ class TensorBoardWriter:
                 self.writer.add_histogram(name, finite, step, bins=64)  # type: ignore[arg-type]
         for index, sample in enumerate(samples):
             text = "\n".join(f"{key}: {value}" for key, value in sample.items())
-            # Indented, so that Markdown shows model text as it is.
-            self.writer.add_text(f"samples/{index}", textwrap.indent(text, "    "), step)
+            self.writer.add_text(f"samples/{index}", _code_block(text), step)
         self.writer.flush()
 
     def close(self) -> None:
         self.writer.close()
+
+
+def _code_block(text: str) -> str:
+    """Indent every line, blank ones too, so that Markdown shows the text as it is.
+
+    A carriage return would start an unindented line, so control characters are escaped first.
+    """
+    return "\n".join(f"    {line}" for line in printable(text).split("\n"))

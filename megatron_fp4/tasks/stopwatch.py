@@ -1,4 +1,4 @@
-"""Seconds by phase."""
+"""Wall-clock time of each phase of a step, for the `time/` metrics."""
 
 import time
 from collections import defaultdict
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """`with stopwatch("rollout"):` adds the block's duration to that phase."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._start = time.perf_counter()
@@ -18,9 +20,11 @@ class Stopwatch:
         self.seconds[phase] += time.perf_counter() - start
 
     def move(self, seconds: float, source: str, target: str) -> None:
+        """Count `seconds` that were measured inside the phase `source` as `target` instead."""
         self.seconds[source] -= seconds
         self.seconds[target] += seconds
 
     def metrics(self) -> dict[str, float]:
+        """Return each phase's seconds, and as `time/step` the time since construction."""
         phases = {**self.seconds, "step": time.perf_counter() - self._start}
         return {f"time/{phase}": seconds for phase, seconds in phases.items()}

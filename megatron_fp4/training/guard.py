@@ -9,15 +9,19 @@ from megatron_fp4.config.loading import RUN_CONFIG
 from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import MismatchError
 from megatron_fp4.parallel import world
+from megatron_fp4.parallel.agreement import failing_together
 from megatron_fp4.rollouts.files import rollout_row, write_rows
 from megatron_fp4.rollouts.record import Rollout
-from megatron_fp4.run.agreement import failing_together
 from megatron_fp4.terminal import warn
 
 
-def guard(
+def check_mismatch(
     config: Config, step: int, rollouts: Sequence[Rollout], gaps: NDArray[np.float64]
 ) -> None:
+    """Raise `MismatchError`, or warn, if any gap is not zero although the recipe is aligned.
+
+    gaps: [sampled tokens] float64, the learner's log-prob minus the sampler's.
+    """
     differing = np.count_nonzero(gaps)
     if not (config.precision.aligned and differing):
         return

@@ -19,6 +19,7 @@ def commands(folder):
     rows, task = folder / "rows.jsonl", "task:next-digit"
     return [
         ("train", f"run.dir={folder / 'train'}", "run.steps=1", "algorithm.kl_coef=0.1"),
+        ("distill", f"run.dir={folder / 'distill'}", "run.steps=1"),
         ("sft", f"run.dir={folder / 'sft'}", "run.steps=1"),
         ("eval", f"data.eval={task}"),
         ("generate", "--input", task, "--output", rows),

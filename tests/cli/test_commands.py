@@ -20,7 +20,7 @@ from tests.support.runs import environment, read_rows, run_cli, tiny_config, wri
         (["train", "rollout.top_p=0.9"], "biases the gradient"),
     ],
 )
-def test_a_mistake_exits_2_with_one_message(arguments, message):
+def test_a_user_error_exits_2_with_one_line(arguments, message):
     result = run_cli(*arguments, check=False)
     assert result.returncode == 2
     assert message in result.stderr
@@ -34,15 +34,17 @@ def test_the_command_line_starts_without_torch():
 
 @pytest.mark.parametrize(
     ("model", "warns"),
-    [("null", True), ("org/base", True), ("{}", False), ("{}/checkpoints/step-000001", False)],
+    [("null", True), ("/org/base", True), ("{}", False), ("{}/checkpoints/step-000001", False)],
 )
-def test_a_runs_config_without_its_weights_gets_a_warning(tmp_path, capsys, model, warns):
+def test_a_command_warns_if_model_path_ignores_the_weights_in_run_dir(
+    tmp_path, capsys, model, warns
+):
     (tmp_path / "checkpoints/step-000001").mkdir(parents=True)
     start_up_for_model([f"run.dir={tmp_path}", f"model.path={model.format(tmp_path)}"])
     assert (f"set model.path={tmp_path}" in capsys.readouterr().err) == warns
 
 
-def test_an_escape_in_a_row_or_a_rewards_error_is_shown_as_text(tmp_path, capsys):
+def test_terminal_escapes_in_rows_and_reward_errors_are_printed_as_text(tmp_path, capsys):
     row = {"prompt": "a\x1b[2J", "answer": "b\x1b[2J", "data_source": "c\x1b[2J"}
     data = write_rows(tmp_path / "rows.jsonl", [row, {"prompt": "other"}])
     source = "def score(solution_str, prompt):\n assert prompt == 'other', 'd\\x1b[2J'\n return 1"
@@ -76,7 +78,7 @@ def test_score_keeps_other_fields_and_empty_responses_even_in_place(tmp_path):
         ({"prompt_ids": [1.5], "response_ids": [1]}, "holds 1.5"),
     ],
 )
-def test_score_names_a_bad_row(tmp_path, row, message):
+def test_score_refuses_a_bad_row_and_says_what_is_wrong(tmp_path, row, message):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt_ids": [1], "response_ids": [1]}, row])
     with pytest.raises(UserError, match=message):
         score_file(tiny_config(), path, tmp_path / "out.jsonl")

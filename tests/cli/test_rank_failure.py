@@ -1,9 +1,8 @@
 import sys
 
 from megatron_fp4.cli import main
-from megatron_fp4.parallel import world
-from megatron_fp4.run import agreement
-from megatron_fp4.training.grpo import GRPO
+from megatron_fp4.parallel import agreement, world
+from megatron_fp4.training.algorithms.grpo import GRPO
 from tests.support.runs import TINY, torchrun
 
 
@@ -21,7 +20,7 @@ def fail_in_step_2(grpo, step, take_step=GRPO.step):
 
 
 if __name__ == "__main__":
-    agreement.PATIENCE_SECONDS = 5
+    agreement.BARRIER_TIMEOUT_SECONDS = 5
     if world.rank() == 1:
         GRPO.step = fail_in_step_2  # Rank 0 goes on into a collective, and joins no save.
     main(["train", *sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""Each phase of step 3 fails in turn. The finished steps must be saved, and the rerun exact."""
+"""Each phase of step 3 fails in turn. The finished steps must be saved, and resume exactly."""
 
 import gc
 import json
@@ -18,13 +18,13 @@ from megatron_fp4.run.log import RunLog
 from megatron_fp4.run.tensorboard import TensorBoardWriter
 from megatron_fp4.sampler import Sampler
 from megatron_fp4.training import steps
-from megatron_fp4.training.grpo import GRPO, train
-from megatron_fp4.training.sft import sft
+from megatron_fp4.training.algorithms.grpo import GRPO, train
+from megatron_fp4.training.algorithms.sft import sft
 from tests.support.grading import reward_file
 from tests.support.resuming import assert_same_run, checkpoint_names, repeatable_metrics
 from tests.support.runs import run_ranks, tiny_config, write_rows
 
-# What raises in step 3, at which of its calls there, and the step that must then be saved.
+# phase -> (class, its method that raises in step 3, at which call, the step that must be saved)
 PHASES = {
     "data": (PromptStream, "take", 1, 2),
     "sampling": (Sampler, "generate", 1, 2),
@@ -38,7 +38,7 @@ PHASES = {
 EVALUATION = ("data.eval=task:next-digit", "eval.every=3", "eval.max_prompts=2")
 
 
-class Planted(Exception):
+class InjectedError(Exception):
     pass
 
 
@@ -52,11 +52,11 @@ def with_every_phase(run_dir, *layout):
 
 
 @contextmanager
-def in_step_3(owner, name, call, act):
-    """From step 3 on, that call of the function and all later ones do `act` first."""
+def inject_in_step_3(owner, name, call, act):
+    """From step 3 on, run `act` before `owner.name`, starting with its call number `call`."""
     original, take_step, calls = getattr(owner, name), GRPO.step, []
 
-    def planted(*arguments, **options):
+    def injected(*arguments, **options):
         calls.append(name)
         if len(calls) >= call:
             act(*arguments)
@@ -64,7 +64,7 @@ def in_step_3(owner, name, call, act):
 
     def step(grpo, number):
         if number == 3:
-            patch.setattr(owner, name, planted)
+            patch.setattr(owner, name, injected)
         return take_step(grpo, number)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -73,15 +73,15 @@ def in_step_3(owner, name, call, act):
 
 
 def fail(*_):
-    raise Planted
+    raise InjectedError
 
 
-def break_and_rerun(run_dir, phase, *layout):
-    """Returns the checkpoints that the failure left."""
+def fail_and_resume(run_dir, phase, *layout):
+    """Fail in `phase`, resume to the end, and return the checkpoints that the failure left."""
     config = with_every_phase(run_dir, *layout)
-    with in_step_3(*PHASES[phase][:3], fail), pytest.raises(Exception) as failure:
+    with inject_in_step_3(*PHASES[phase][:3], fail), pytest.raises(Exception) as failure:
         train(config)
-    assert "Planted" in repr(failure.value)
+    assert "InjectedError" in repr(failure.value)
     saved = checkpoint_names(run_dir)
     train(config)
     return saved
@@ -104,7 +104,7 @@ def on_two_ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("phase", PHASES)
 def test_on_one_rank_a_failure_loses_no_finished_step(phase, unbroken, tmp_path):
-    assert break_and_rerun(tmp_path, phase) == [f"step-{PHASES[phase][3]:06d}"]
+    assert fail_and_resume(tmp_path, phase) == [f"step-{PHASES[phase][3]:06d}"]
     assert_same_run(tmp_path, unbroken, 4)
 
 
@@ -115,14 +115,14 @@ def test_on_two_ranks_a_failure_loses_no_finished_step(phase, on_two_ranks):
     assert_same_run(on_two_ranks / phase, on_two_ranks / "unbroken", 4)
 
 
-def test_without_a_backup_a_step_that_was_partly_applied_is_not_saved(tmp_path, capsys):
-    with in_step_3(Learner, "step", 2, fail), pytest.raises(Planted):
+def test_without_rollback_a_partly_applied_step_is_not_saved(tmp_path, capsys):
+    with inject_in_step_3(Learner, "step", 2, fail), pytest.raises(InjectedError):
         train(with_every_phase(tmp_path, "run.rollback=false"))
     assert "steps from 1 to 2 are not saved" in capsys.readouterr().err
     assert not (tmp_path / "checkpoints").exists()
 
 
-FRAGILE = """
+FLAKY_REWARD = """
 import os, zlib
 def score(data_source, solution_str, flag, source):
     if os.path.exists(flag) and data_source == source:
@@ -131,17 +131,17 @@ def score(data_source, solution_str, flag, source):
 """
 
 
-def fragile_reward(folder, source):
-    function = reward_file(folder, FRAGILE)
+def flaky_reward(folder, source):
+    function = reward_file(folder, FLAKY_REWARD)
     kwargs = (f"reward.kwargs.flag={folder / 'down'}", f"reward.kwargs.source={source}")
     return (f"reward.function={function}", *kwargs)
 
 
-def test_steps_during_an_outage_of_the_reward_are_taken_again(tmp_path):
-    settings = (*fragile_reward(tmp_path, "next-digit"), "run.steps=6")
+def test_a_resume_repeats_the_steps_of_a_reward_outage(tmp_path):
+    settings = (*flaky_reward(tmp_path, "next-digit"), "run.steps=6")
     train(config_of(tmp_path / "unbroken", *settings))
     config = config_of(tmp_path / "run", *settings, "run.save_every=4")
-    outage = in_step_3(PromptStream, "take", 1, lambda *_: (tmp_path / "down").touch())
+    outage = inject_in_step_3(PromptStream, "take", 1, lambda *_: (tmp_path / "down").touch())
     with outage, pytest.raises(UserError, match=r"last 3 steps.*the service is down"):
         train(config)
     assert checkpoint_names(tmp_path / "run") == ["step-000002"]
@@ -150,13 +150,13 @@ def test_steps_during_an_outage_of_the_reward_are_taken_again(tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", 6)
 
 
-def test_the_last_step_is_saved_before_its_evaluation_which_a_rerun_makes_up_for(tmp_path):
+def test_the_last_step_is_saved_first_and_a_resume_repeats_its_failed_evaluation(tmp_path):
     held_out = write_rows(tmp_path / "held-out.jsonl", [{"prompt": "7="}])
-    settings = (*fragile_reward(tmp_path, "held-out"), f"data.eval={held_out}", "run.steps=3")
+    settings = (*flaky_reward(tmp_path, "held-out"), f"data.eval={held_out}", "run.steps=3")
     train(config_of(tmp_path / "unbroken", *settings))
     (tmp_path / "down").touch()
     seen = []
-    spy = in_step_3(
+    spy = inject_in_step_3(
         steps, "evaluate", 1, lambda *_: seen.extend(checkpoint_names(tmp_path / "run"))
     )
     with spy, pytest.raises(UserError, match="the service is down"):
@@ -169,10 +169,10 @@ def test_the_last_step_is_saved_before_its_evaluation_which_a_rerun_makes_up_for
 
 
 @pytest.mark.parametrize("command", [train, sft])
-def test_a_row_that_cannot_be_encoded_costs_no_step_and_can_be_skipped(
+def test_a_row_that_cannot_be_tokenised_loses_no_step_and_can_be_skipped(
     command, tmp_path, monkeypatch
 ):
-    # As in a file so large that the rows which are tried before step 1 do not include it.
+    # Imitate a file so large that the check before step 1 does not reach the bad row.
     monkeypatch.setattr("megatron_fp4.data.prompts._SUMMARY_ROWS", 1)
     rows = [{"prompt": "why?" if row == 4 else f"{row}=", "answer": "1"} for row in range(10)]
     data = f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}"
@@ -184,7 +184,7 @@ def test_a_row_that_cannot_be_encoded_costs_no_step_and_can_be_skipped(
     assert [row["step"] for row in repeatable_metrics(tmp_path / "run")] == [1, 2, 3, 4]
 
 
-def test_a_reply_too_long_for_sft_costs_no_step_and_can_be_skipped(tmp_path):
+def test_a_response_too_long_for_sft_loses_no_step_and_can_be_skipped(tmp_path):
     rows = [{"prompt": "q", "completion": "a" * (50_000 if row == 4 else 1)} for row in range(10)]
     settings = (f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "data.shuffle=false")
     with pytest.raises(UserError, match=r"line 5.*positions.*data\.skip_bad_rows"):
@@ -227,9 +227,9 @@ def test_a_run_whose_updates_are_all_skipped_stops_and_saves_none_of_them(tmp_pa
 
 
 def run_all(root):
-    gc.freeze()  # Else each full collection walks all that was imported.
+    gc.freeze()  # Otherwise each full garbage collection walks every imported module.
     train(with_every_phase(root / "unbroken", "parallel.ep=2"))
-    saved = {phase: break_and_rerun(root / phase, phase, "parallel.ep=2") for phase in PHASES}
+    saved = {phase: fail_and_resume(root / phase, phase, "parallel.ep=2") for phase in PHASES}
     if world.rank() == 0:
         (root / "saved.json").write_text(json.dumps(saved))
 

@@ -5,7 +5,7 @@ import pytest
 
 from megatron_fp4 import UserError, load_config
 from megatron_fp4.cli.arguments import app
-from megatron_fp4.training.grpo import train
+from megatron_fp4.training.algorithms.grpo import train
 from tests.support.resuming import checkpoint_names, contents
 from tests.support.runs import TINY, tiny_config, write_rows
 
@@ -21,7 +21,7 @@ from tests.support.runs import TINY, tiny_config, write_rows
         "rollouts/step-000001.jsonl",
     ],
 )
-def test_a_users_file_under_one_of_the_runs_names_is_refused_and_left_alone(name, tmp_path):
+def test_a_new_run_refuses_to_overwrite_a_users_file(name, tmp_path):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     write_rows(tmp_path / name, [{"prompt": "mine", "answer": "1"}])
     before = contents(tmp_path, with_tensorboard=True)
@@ -32,7 +32,7 @@ def test_a_users_file_under_one_of_the_runs_names_is_refused_and_left_alone(name
     assert contents(tmp_path, with_tensorboard=True) == before
 
 
-def test_a_users_other_files_outlast_a_run_that_starts_again(tmp_path):
+def test_restarting_an_unsaved_run_keeps_the_users_own_files(tmp_path):
     (tmp_path / "reference").mkdir()
     data = write_rows(tmp_path / "reference/train.jsonl", [{"prompt": "mine"}])
     before = contents(tmp_path)
@@ -41,7 +41,7 @@ def test_a_users_other_files_outlast_a_run_that_starts_again(tmp_path):
     assert contents(tmp_path).items() >= before.items()
 
 
-def test_the_folder_may_be_under_the_home_folder_but_not_unnamed(tmp_path, monkeypatch):
+def test_commands_expand_the_tilde_in_paths_and_refuse_an_empty_run_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     train(tiny_config("run.dir=~/x", "run.steps=1"))
@@ -55,7 +55,7 @@ def test_the_folder_may_be_under_the_home_folder_but_not_unnamed(tmp_path, monke
             tiny_config(f"run.dir={unnamed}")
 
 
-def test_a_run_goes_on_in_the_folder_that_it_was_copied_or_moved_to(tmp_path):
+def test_a_copied_or_moved_run_resumes_in_its_new_folder(tmp_path):
     first, copy, moved = (tmp_path / name for name in "abc")
     train(tiny_config(f"run.dir={first}", "run.steps=1", "run.keep_checkpoints=1"))
     before = contents(first)

@@ -4,16 +4,14 @@ import signal
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from megatron_fp4 import UserError, load_config
 from megatron_fp4.data import PromptSet
 from megatron_fp4.run.progress import Progress
-from megatron_fp4.training.grpo import GRPO, train
-from megatron_fp4.training.sft import sft
+from megatron_fp4.training.algorithms.grpo import GRPO, train
+from megatron_fp4.training.algorithms.sft import sft
 from megatron_fp4.training.trainer import open_run
 from megatron_fp4.weights.checkpoint.folder import verify
-from megatron_fp4.weights.source import find_model
 from tests.support.resuming import (
     assert_same_run,
     board_steps,
@@ -21,6 +19,7 @@ from tests.support.resuming import (
     contents,
     repeatable_metrics,
     saved_tensors,
+    write_hf_model,
 )
 from tests.support.runs import read_rows, tiny_config, write_rows
 
@@ -36,21 +35,12 @@ def logged_steps(run_dir):
     return [row["step"] for row in read_rows(run_dir / "metrics.jsonl")]
 
 
-def abandon_after(config, last):
-    """Leave the run as a crash would."""
-    with open_run(config) as run:
+def crash_after(config, last):
+    """Train up to step `last` and leave without a final save, as a crash would."""
+    with open_run(config, GRPO) as run:
         grpo = GRPO(run)
-        for step in range(run.saved.step + 1, last + 1):
+        for step in range(run.checkpointer.saved.step + 1, last + 1):
             run.finish_step(step, grpo.step(step))
-
-
-def write_hf_model(folder):
-    folder.mkdir()
-    source = find_model(tiny_config().model)
-    source.describe_in(folder)
-    names = [p.published_form.shapes for p in source.architecture.parameters.values()]
-    weights = {name: torch.randn(size) * 0.15 for parts in names for name, size in parts.items()}
-    save_file(weights, folder / "model.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +55,7 @@ def run_dir(two_steps, tmp_path):
     return shutil.copytree(two_steps, tmp_path / "run")
 
 
-def test_the_kl_reference_is_still_the_original_after_its_run_is_gone(run_dir, tmp_path):
+def test_the_kl_reference_survives_deleting_the_run_that_it_came_from(run_dir, tmp_path):
     settings = (KL, f"model.path={run_dir}", "algorithm.minibatches=2")
     train(config_of(tmp_path / "unbroken", 4, *settings))
     train(config_of(tmp_path / "resumed", 2, *settings))
@@ -90,15 +80,16 @@ def test_only_the_kl_penalty_needs_the_original_hugging_face_model(tmp_path):
     assert logged_steps(tmp_path / "resumed") == [1, 2, 3]
 
 
-def test_supervised_training_resumes_too(tmp_path):
+def test_a_resumed_sft_run_equals_an_uninterrupted_one(tmp_path):
     sft(config_of(tmp_path / "unbroken", 3))
     for steps in (1, 3):
         sft(config_of(tmp_path / "resumed", steps))
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", 3)
 
 
-def test_steps_past_the_last_save_and_torn_records_are_dropped(run_dir):
-    abandon_after(config_of(run_dir, 9), 4)
+def test_a_resume_moves_unsaved_steps_aside_and_drops_half_written_records(run_dir, capsys):
+    crash_after(config_of(run_dir, 9, "run.rollouts_every=1"), 4)
+    unsaved, rollouts = read_rows(run_dir / "metrics.jsonl")[2:], contents(run_dir / "rollouts")
     for path in (*run_dir.glob("*.jsonl"), *run_dir.glob("tensorboard/*")):
         with path.open("ab") as file:
             file.write(b'{"step": 5, "reward/mean": 0.')
@@ -106,8 +97,17 @@ def test_steps_past_the_last_save_and_torn_records_are_dropped(run_dir):
     assert logged_steps(run_dir) == board_steps(run_dir) == [1, 2, 3]
     assert [row["step"] for row in read_rows(run_dir / "samples.jsonl")] == [1, 1, 2, 2, 3, 3]
 
+    aside = run_dir / "rewound-1"
+    assert f"is now in {aside}" in capsys.readouterr().err
+    assert read_rows(aside / "metrics.jsonl") == unsaved
+    assert board_steps(aside) == [3, 4]
+    assert [row["step"] for row in read_rows(aside / "samples.jsonl")] == [3, 3, 4, 4]
+    assert sorted(contents(aside / "rollouts").values()) == sorted(rollouts.values())
+    train(config_of(run_dir, 3))
+    assert list(run_dir.glob("rewound-*")) == [aside]
 
-def test_saves_follow_the_schedule_and_only_the_newest_stay(run_dir):
+
+def test_saves_follow_save_every_and_only_the_newest_checkpoints_are_kept(run_dir):
     train(config_of(run_dir, 7, "run.save_every=2", "run.keep_checkpoints=3"))
     assert checkpoint_names(run_dir) == ["step-000004", "step-000006", "step-000007"]
 
@@ -118,7 +118,7 @@ def test_a_stop_request_ends_the_run_after_its_step_with_a_save(run_dir, request
     hang_up = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, hang_up))
     handler = signal.getsignal(signal.SIGINT)
-    with open_run(config_of(run_dir, 5)) as run:
+    with open_run(config_of(run_dir, 5), GRPO) as run:
         for step in run.steps():
             if request_ == "file":
                 (run_dir / "stop").touch()
@@ -145,12 +145,14 @@ def test_the_configs_optimizer_settings_win_over_the_saved_run(run_dir):
 def test_a_finished_run_says_so_and_changes_nothing(run_dir, capsys):
     before = contents(run_dir)
     train(config_of(run_dir, 2, "optim.lr=1"))
-    assert "is finished, at step 2" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert "is finished, at step 2" in printed
+    assert "was trained with other values of optim.lr" in printed
     assert contents(run_dir) == before
 
 
-def test_a_run_that_never_saved_starts_again_and_keeps_its_logs_aside(tmp_path, capsys):
-    abandon_after(config_of(tmp_path, 9), 2)
+def test_a_run_that_never_saved_restarts_and_moves_its_old_logs_aside(tmp_path, capsys):
+    crash_after(config_of(tmp_path, 9), 2)
     train(config_of(tmp_path, 1))
     assert "starts again at step 1" in capsys.readouterr().err
     assert logged_steps(tmp_path) == board_steps(tmp_path) == [1]
@@ -173,35 +175,56 @@ def test_a_run_whose_checkpoints_are_gone_never_starts_over(run_dir, lost):
         (sft, "run.seed=0", "the command `train`, not `sft`"),
     ],
 )
-def test_a_different_run_is_refused_and_the_folder_left_alone(run_dir, command, setting, message):
+def test_a_resume_with_another_shape_seed_or_command_is_refused_and_changes_nothing(
+    run_dir, command, setting, message
+):
     before = contents(run_dir)
     with pytest.raises(UserError, match=message):
         command(config_of(run_dir, 3, setting))
     assert contents(run_dir) == before
 
 
-def test_another_model_path_is_said_to_be_unused_and_another_tokenizer_is_refused(
-    run_dir, tmp_path, capsys
-):
+@pytest.mark.parametrize("steps", [2, 3], ids=["finished", "unfinished"])
+def test_a_resume_with_another_model_path_is_refused_by_name(run_dir, tmp_path, steps):
     write_hf_model(tmp_path / "model")
-    train(config_of(run_dir, 3, f"model.path={tmp_path / 'model'}"))
-    assert f"model.path='{tmp_path / 'model'}' is unused" in capsys.readouterr().err
+    before = contents(run_dir)
+    with pytest.raises(UserError, match=f"model.path=null, not {tmp_path / 'model'}"):
+        train(config_of(run_dir, steps, f"model.path={tmp_path / 'model'}"))
+    assert contents(run_dir) == before
+
+
+def test_the_kl_reference_may_move_but_not_change(tmp_path):
+    first, moved, run = tmp_path / "model", tmp_path / "moved", tmp_path / "run"
+    write_hf_model(first)
+    train(config_of(run, 1, KL, f"model.path={first}"))
+    first.rename(moved)
+    write_hf_model(first)
+    with pytest.raises(UserError, match=f"started from, {first}, which now holds other weights"):
+        train(config_of(run, 2, KL, f"model.path={first}"))
+    for steps in (2, 3):
+        train(config_of(run, steps, KL, f"model.path={moved}"))
+    with pytest.raises(UserError, match=f"model.path={moved}, not {first}"):
+        train(config_of(run, 4, KL, f"model.path={first}"))
+    assert logged_steps(run) == [1, 2, 3]
+
+
+def test_a_resume_with_another_tokenizer_is_refused(run_dir):
     with pytest.raises(UserError, match="another tokenizer"):
         train(config_of(run_dir, 4, "model.tokenizer=digits", "model.vocab_size=257"))
 
 
-def test_a_resume_under_another_recipe_that_takes_no_step_leaves_the_runs_own(run_dir):
-    with open_run(config_of(run_dir, 3, "precision.recipe=bf16")):
+def test_a_resume_that_takes_no_step_does_not_change_the_runs_recipe(run_dir):
+    with open_run(config_of(run_dir, 3, "precision.recipe=bf16"), GRPO):
         pass
     assert load_config(None, [f"model.path={run_dir}"]).precision.recipe == "nvfp4"
 
 
-def test_a_saved_configs_evaluation_follows_a_larger_response_limit(run_dir):
+def test_a_trained_runs_eval_limit_follows_a_raised_rollout_limit(run_dir):
     config = load_config(run_dir / "config.yaml", ["rollout.max_new_tokens=9"])
     assert config.eval.max_new_tokens == 9
 
 
-def test_rewritten_data_is_noticed_and_can_begin_at_its_first_row_once(tmp_path, capsys):
+def test_changed_data_is_detected_and_data_restart_rewinds_it_only_once(tmp_path, capsys):
     def step_on(letter, step, *settings):
         rows = [{"prompt": f"{letter}{number}"} for number in range(20)]
         data = f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}"
@@ -228,7 +251,7 @@ def test_a_checkpoint_records_the_revision_of_hub_data(tmp_path, monkeypatch):
     assert saved.data_revisions == {"owner/name": "0123abc"}
 
 
-def test_a_weight_may_be_frozen_on_resume_but_not_thawed(run_dir):
+def test_a_resume_may_freeze_a_weight_but_not_unfreeze_one(run_dir):
     train(config_of(run_dir, 3, "learner.freeze=*.router.*"))
     router = "decoder.layers.0.mlp.router.weight"
     assert torch.equal(saved_tensors(run_dir, 3)[router], saved_tensors(run_dir, 2)[router])
@@ -237,13 +260,16 @@ def test_a_weight_may_be_frozen_on_resume_but_not_thawed(run_dir):
 
 
 def test_a_second_job_in_the_same_folder_is_refused(run_dir):
-    with open_run(config_of(run_dir, 3)), pytest.raises(UserError, match="Another job is training"):
+    with (
+        open_run(config_of(run_dir, 3), GRPO),
+        pytest.raises(UserError, match="Another job is training"),
+    ):
         train(config_of(run_dir, 3))
 
 
 @pytest.mark.parametrize("file", ["tensors/__0_0.distcp", "tokenizer.json", "progress.json"])
 def test_a_full_disk_during_a_save_leaves_the_only_checkpoint_whole(run_dir, file):
-    with open_run(config_of(run_dir, 3, "run.keep_checkpoints=1")) as run:
+    with open_run(config_of(run_dir, 3, "run.keep_checkpoints=1"), GRPO) as run:
         draft = run_dir / "checkpoints/step-000003.unfinished"
         (draft / "tensors").mkdir(parents=True)
         (draft / file).symlink_to("/dev/full")
@@ -253,15 +279,15 @@ def test_a_full_disk_during_a_save_leaves_the_only_checkpoint_whole(run_dir, fil
     verify(run_dir / "checkpoints/step-000002")
 
 
-def test_a_full_disk_under_the_logs_is_reported_plainly(run_dir):
-    with open_run(config_of(run_dir, 3)) as run:
+def test_a_full_disk_while_logging_is_a_user_error(run_dir):
+    with open_run(config_of(run_dir, 3), GRPO) as run:
         (run_dir / "samples.jsonl").unlink()
         (run_dir / "samples.jsonl").symlink_to("/dev/full")
         with pytest.raises(UserError, match=r"Cannot write to run\.dir.*No space left on device"):
             run.finish_step(3, GRPO(run).step(3))
 
 
-def test_moving_a_damaged_checkpoint_away_goes_back_to_the_one_before(run_dir):
+def test_moving_a_damaged_checkpoint_away_resumes_from_the_previous_one(run_dir):
     train(config_of(run_dir, 3))
     unbroken, newest = repeatable_metrics(run_dir), run_dir / "checkpoints/step-000003"
     os.truncate(newest / "tensors/__0_0.distcp", 1000)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from megatron_fp4.training.grpo import train
+from megatron_fp4.training.algorithms.grpo import train
 from tests.support.exports import export, save_foreign_nvfp4_model
 from tests.support.hf_models import read_tensors
 from tests.support.numbers import assert_same_tensors
@@ -34,7 +34,7 @@ def unbroken(model, tmp_path_factory):
     return run(tmp_path_factory.mktemp("unbroken"), 2, f"model.path={model}", FROZEN)
 
 
-def test_a_resumed_run_equals_an_unbroken_one(model, unbroken, tmp_path):
+def test_a_resumed_run_with_imported_codes_equals_an_uninterrupted_one(model, unbroken, tmp_path):
     for steps in (1, 2):
         run(tmp_path, steps, f"model.path={model}", FROZEN)
     assert_same_run(tmp_path, unbroken, 2)

@@ -1,4 +1,4 @@
-"""Runs that are really killed. This file, run as a module, imports once and forks each victim."""
+"""Kills runs with SIGKILL. Run as a module, this file imports once and forks each run."""
 
 import gc
 import itertools
@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from megatron_fp4.model.specs import transformer_config
-from megatron_fp4.training.grpo import train
+from megatron_fp4.run import lock
+from megatron_fp4.training.algorithms.grpo import GRPO, train
 from megatron_fp4.training.trainer import open_run
 from megatron_fp4.weights.checkpoint.folder import list_checkpoints, verify
 from megatron_fp4.weights.source import find_model
@@ -55,8 +56,8 @@ def killed_at_operation(run_dir, number):
     train(config_of(run_dir))
 
 
-def killed_by_the_clock(run_dir, seconds):
-    """Counted from the first logged step, so that the kill lands in work and not in start-up."""
+def killed_after_delay(run_dir, seconds):
+    """The delay starts at the first logged step, so that the kill lands in training."""
     timer = threading.Timer(seconds, die)
 
     def start_timer(path):
@@ -68,7 +69,7 @@ def killed_by_the_clock(run_dir, seconds):
 
 
 def interrupted_twice(run_dir):
-    with open_run(config_of(run_dir)):
+    with open_run(config_of(run_dir), GRPO):
         signal.raise_signal(signal.SIGINT)
         (run_dir / "survived one").touch()
         signal.raise_signal(signal.SIGINT)
@@ -81,7 +82,7 @@ def in_a_fork(function, *arguments):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def aftermath(run_dir, exit_code):
+def state_after_kill(run_dir, exit_code):
     checkpoints, log = list_checkpoints(run_dir), run_dir / "metrics.jsonl"
     for folder in checkpoints:
         verify(folder)
@@ -104,12 +105,13 @@ def warm_up(config):
 
 def run_all(root):
     warm_up(config_of(root))
-    run_dir, dice = root / "killed", random.Random(0)
+    lock.HEARTBEAT_SECONDS = 0.05  # After each kill, the next job waits for two heartbeats.
+    run_dir, rng = root / "killed", random.Random(0)
     plan = [(killed_at_file, f"step-00000{step}.unfinished/manifest.json") for step in (1, 2)]
     for _ in range(KILLS // 2):
-        plan.append((killed_at_operation, dice.randrange(FILE_OPERATIONS)))
-        plan.append((killed_by_the_clock, dice.uniform(0, 0.2)))
-    kills = [aftermath(run_dir, in_a_fork(victim, run_dir, when)) for victim, when in plan]
+        plan.append((killed_at_operation, rng.randrange(FILE_OPERATIONS)))
+        plan.append((killed_after_delay, rng.uniform(0, 0.2)))
+    kills = [state_after_kill(run_dir, in_a_fork(victim, run_dir, when)) for victim, when in plan]
     steps = kills[-1]["saved"] + 1
     for folder in (run_dir, root / "unbroken"):
         assert in_a_fork(train, config_of(folder, steps)) == 0
@@ -139,7 +141,7 @@ def test_no_kill_loses_a_saved_step_or_logs_one_twice(outcome):
         assert kill["logged"] in (steps, steps[:-1])
 
 
-def test_after_all_the_kills_the_run_equals_an_unbroken_one(outcome):
+def test_a_run_that_was_killed_many_times_equals_an_uninterrupted_one(outcome):
     root, steps = outcome["root"], outcome["steps"]
     assert_same_run(root / "killed", root / "unbroken", steps)
     assert checkpoint_names(root / "killed") == [f"step-{steps:06d}"]

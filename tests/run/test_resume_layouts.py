@@ -1,4 +1,4 @@
-"""One launch of four ranks runs this file as a module. The tests read what it left behind."""
+"""One launch of four ranks runs this file as a module. The tests read the runs that it wrote."""
 
 import gc
 import shutil
@@ -11,7 +11,7 @@ import torch
 
 from megatron_fp4.compat.torch_adam import adam_shards, adam_steps
 from megatron_fp4.parallel import world
-from megatron_fp4.training.grpo import GRPO, train
+from megatron_fp4.training.algorithms.grpo import GRPO, train
 from megatron_fp4.training.trainer import open_run
 from megatron_fp4.weights.checkpoint.tensors import CheckpointTensors
 from tests.support.exports import save_foreign_nvfp4_model
@@ -27,14 +27,15 @@ from tests.support.runs import run_ranks, tiny_config
 TP2_EP2 = ("parallel.tp=2", "parallel.ep=2")
 PP2 = ("parallel.pp=2", "model.tie_embeddings=true")
 FROZEN_CODES = ("model.path={root}/nvfp4", "learner.freeze=[*.gate_up.*,*.down.*]")
-BROKEN_RUNS = {
+INTERRUPTED_RUNS = {
     "tp2-ep2": (*TP2_EP2, "algorithm.kl_coef=0.1", "data.eval=task:next-digit", "eval.every=2"),
     "pp2-tied": PP2,
-    # All of the first stage, and on the second the optimizer's part for the experts.
+    # The first stage has no trained weight, and the second has no trained expert.
     "frozen": ("parallel.pp=2", "learner.freeze=[embedding.*,*.layers.0.*,*.gate_up.*,*.down.*]"),
     "codes-ep2": ("parallel.ep=2", *FROZEN_CODES),
 }
-MOVES = {
+# name -> (the run whose checkpoint is loaded, the settings that load it)
+RESHARDINGS = {
     "ep4": ("tp2-ep2", "parallel.ep=4"),
     "tp4": ("tp2-ep2", "parallel.tp=4"),
     "pp2-ep2": ("tp2-ep2", "parallel.pp=2", "parallel.ep=2"),
@@ -50,7 +51,7 @@ def config_of(run_dir, *settings):
 
 
 def stop_after_two_steps(config):
-    with open_run(config) as run:
+    with open_run(config, GRPO) as run:
         grpo = GRPO(run)
         for step in run.steps():
             if step == 2 and world.rank() == world.size() - 1:
@@ -64,23 +65,23 @@ def load_and_save_again(source, run_dir, *settings):
         step = Path("checkpoints", "step-000002")
         shutil.copytree(source / step, run_dir / step)
     world.barrier()
-    with open_run(config_of(run_dir, *settings)) as run:
+    with open_run(config_of(run_dir, *settings), GRPO) as run:
         optimizer = run.learner.optimizer
         assert adam_steps(optimizer) == 2
-        # Weights and master weights are read apart, so they agree only if both are in place.
+        # Weights and master weights load separately, so they agree only if both loaded right.
         for weight, first, state in adam_shards(optimizer):
             master = state["param"]
             assert torch.equal(master.bfloat16(), weight.flatten()[first : first + len(master)])
-        run.saver.save(run.saved.model_copy(update={"step": 3}))
+        run.checkpointer.write(run.checkpointer.saved.model_copy(update={"step": 3}))
 
 
 def run_all(root):
-    gc.freeze()  # Else each full collection walks all that was imported.
-    for name, settings in BROKEN_RUNS.items():
+    gc.freeze()  # Otherwise each full garbage collection walks every imported module.
+    for name, settings in INTERRUPTED_RUNS.items():
         train(config_of(root / f"{name}-unbroken", *settings))
         stop_after_two_steps(config_of(root / name, *settings))
         train(config_of(root / name, *settings))
-    for name, (source, *settings) in MOVES.items():
+    for name, (source, *settings) in RESHARDINGS.items():
         load_and_save_again(root / source, root / name, *settings)
 
 
@@ -92,19 +93,21 @@ def runs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", BROKEN_RUNS)
-def test_a_run_that_one_rank_stopped_resumes_to_the_bits_of_an_unbroken_one(runs, name):
+@pytest.mark.parametrize("name", INTERRUPTED_RUNS)
+def test_a_run_stopped_by_a_signal_to_one_rank_resumes_bit_for_bit(runs, name):
     assert checkpoint_names(runs / name) == ["step-000002", "step-000004"]
     assert_same_run(runs / name, runs / f"{name}-unbroken", 4)
     assert all(row["train/grad_norm"] > 0 for row in repeatable_metrics(runs / name))
 
 
-@pytest.mark.parametrize("name", MOVES)
-def test_weights_and_optimizer_state_move_to_another_layout(runs, name):
-    assert_same_tensors(saved_tensors(runs / name, 3), saved_tensors(runs / MOVES[name][0], 2))
+@pytest.mark.parametrize("name", RESHARDINGS)
+def test_a_checkpoint_reshards_to_another_parallel_layout(runs, name):
+    assert_same_tensors(
+        saved_tensors(runs / name, 3), saved_tensors(runs / RESHARDINGS[name][0], 2)
+    )
 
 
-def test_weights_and_optimizer_state_move_to_one_rank(runs, tmp_path):
+def test_a_checkpoint_of_four_ranks_reshards_to_one(runs, tmp_path):
     world.start(config_of(tmp_path).parallel)
     load_and_save_again(runs / "tp2-ep2", tmp_path)
     saved = saved_tensors(runs / "tp2-ep2", 2)

@@ -2,9 +2,11 @@ import re
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
-from megatron_fp4.training.grpo import train
+from megatron_fp4.run.tensorboard import TensorBoardWriter
+from megatron_fp4.training.algorithms.grpo import train
 from tests.support.episodes import CONVERSING
 from tests.support.runs import read_rows, tiny_config, write_rows
 
@@ -47,13 +49,13 @@ def text_of(events, tag):
         "memory/peak_gib",
     ],
 )
-def test_a_scalar_has_each_steps_value(run, name):
+def test_tensorboard_scalars_equal_those_in_metrics_jsonl(run, name):
     events, rows = run
     expected = {row["step"]: pytest.approx(row[name], rel=1e-6) for row in rows}
     assert {event.step: event.value for event in events.Scalars(name)} == expected
 
 
-def test_the_gap_histogram_counts_every_compared_token(run):
+def test_the_mismatch_histogram_counts_every_compared_token(run):
     events, rows = run
     counts = [event.histogram_value.num for event in events.Histograms("mismatch/gap")]
     assert counts == [row["mismatch/tokens"] for row in rows]
@@ -63,7 +65,19 @@ def test_a_sample_is_a_code_block_so_that_markdown_leaves_it_alone(run):
     assert text_of(run[0], "samples/0/text_summary").decode().startswith(f"    prompt: {PROMPT}")
 
 
-def test_every_line_of_the_ready_layout_has_data_in_a_run_of_episodes(tmp_path):
+def test_no_line_break_or_blank_line_lets_a_sample_out_of_its_code_block(tmp_path):
+    gaps = ["\n\n\xa0\n", "\n\n\xa0", "\n\n\u3000\n", "\r\r", "\n\n\f", "\n\n\x00\n", "\n\n```\n"]
+    writer = TensorBoardWriter(tmp_path)
+    writer.write(1, {}, {}, [{"response": f"a{gap}![x](image.png) <b>"} for gap in gaps])
+    writer.close()
+    events = EventAccumulator(str(tmp_path)).Reload()
+    for index in range(len(gaps)):
+        html = markdown_to_safe_html(text_of(events, f"samples/{index}/text_summary"))
+        assert re.findall("<[^>]*>", html) == ["<pre>", "<code>", "</code>", "</pre>"]
+        assert "![x](image.png)" in html
+
+
+def test_every_chart_of_the_dashboard_has_data_in_a_run_of_episodes(tmp_path):
     events, _ = logged_run(tmp_path, *CONVERSING, "reward.timeout_s=60", "run.steps=1")
     layout = Layout.FromString(text_of(events, "custom_scalars__config__"))
     patterns = [tag for part in layout.category for c in part.chart for tag in c.multiline.tag]

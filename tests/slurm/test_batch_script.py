@@ -22,7 +22,7 @@ def reward(data_source, solution_str, ground_truth, extra_info):
         time.sleep(0.05)
     return len(solution_str)
 """
-# Does to a job step what Pyxis does: the image's variables replace the job's.
+# A stand-in for srun with Pyxis, under which the image's variables replace the job's.
 PYXIS = """#!/usr/bin/env bash
 for word; do
     if [[ $word == --container-* ]]; then echo "$word"; else words+=("$word"); fi
@@ -30,7 +30,7 @@ done
 export PYTHONPATH=${0%/*}/image HF_HOME=/image HF_HUB_CACHE=/image
 exec SRUN "${words[@]}"
 """
-# Stands for the image's Python, and shows the variables that reach it.
+# A stand-in for the image's Python, which prints the variables that reach it.
 SHOW_VARIABLES = "#!/usr/bin/env bash\nenv | grep -E '^(PYTHONPATH|HF_)'"
 
 
@@ -84,7 +84,7 @@ class Job:
         ]
 
     def has_ended(self):
-        time.sleep(0.25)  # Each question starts a process.
+        time.sleep(0.25)  # Poll slowly, since each query starts a process.
         return self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
     def wait_for(self, text):
@@ -101,7 +101,7 @@ class Job:
         return [row["step"] for row in read_rows(self.run_dir / "metrics.jsonl")]
 
 
-def what_is_missing():
+def missing_requirement():
     for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"):
         if shutil.which(program) is None:
             return f"needs {program}; .ci/run names the Debian packages"
@@ -112,7 +112,7 @@ def what_is_missing():
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    if reason := what_is_missing():
+    if reason := missing_requirement():
         (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(reason)
     state = tmp_path_factory.mktemp("slurm")
     command = [*NAMESPACES, "bash", Path(__file__).with_name("cluster.sh"), state]
@@ -129,8 +129,8 @@ def jobs(cluster, tmp_path_factory):
     """Two jobs that share node n1, each warned by Slurm itself during its first step."""
     root = tmp_path_factory.mktemp("jobs")
     jobs = (
-        Job(cluster, root / "two nodes", "--nodes=2"),
-        Job(cluster, root / "one node", "--nodelist=n1", MAX_REQUEUES="0"),
+        Job(cluster, root / "two nodes", "--nodes=2", "--mem=2000"),
+        Job(cluster, root / "one node", "--nodelist=n1", "--mem=2000", MAX_REQUEUES="0"),
     )
     for job in jobs:
         job.wait_for("requeued 0 times")
@@ -139,7 +139,7 @@ def jobs(cluster, tmp_path_factory):
         job.wait_for("The time limit is near")
         job.set_time_limit(120)
     for job in jobs:
-        job.wait_for("Kernels:")  # Both have met their ranks, and neither can have left n1.
+        job.wait_for("Kernels:")  # Both jobs are past their rendezvous, and both are still on n1.
     for job in jobs:
         job.open_gate()
     for job in jobs:
@@ -175,6 +175,13 @@ def script(path, text):
     path.write_text(text)
     path.chmod(0o755)
     return str(path)
+
+
+def test_an_exclusive_job_gets_all_of_its_nodes_memory(cluster, tmp_path):
+    show_grant = '#!/bin/sh\nscontrol --details show job "$SLURM_JOB_ID"'
+    python = script(tmp_path / "python", show_grant)
+    job = finished(Job(cluster, tmp_path / "job", "--exclusive", PYTHON=python))
+    assert re.search(r" Mem=(\d+)", job.log())[1] == "4000"
 
 
 @pytest.mark.parametrize("is_mounted", [False, True], ids=["by default", "by the user"])

@@ -11,7 +11,7 @@ from typing import Protocol
 
 
 async def converse(chat, row):
-    """One to four turns of unlike length, after which the user says something long or short."""
+    """Take one to four turns of random length, each followed by a tool message of random length."""
     draw = random.Random(chat.seed)
     if draw.random() < 0.3:
         chat.add("user", "First, think.")
@@ -64,6 +64,15 @@ def run_plainly(code: str) -> str:
     return eval(code, {"os": os, "time": time, "meeting": meeting, "signal": signal})
 
 
+async def wait(seconds: float) -> None:
+    """Do nothing for a while.
+
+    Args:
+        seconds: For how long.
+    """
+    await asyncio.sleep(seconds)
+
+
 class Webpage(Protocol):
     text: str
 
@@ -83,7 +92,7 @@ TOOLS = [add, run, run_plainly, fetch]
 
 
 class Counter:
-    """It has no reward of its own."""
+    """An environment without a reward of its own."""
 
     def __init__(self):
         self.lock = threading.Lock()
@@ -117,7 +126,7 @@ class ScoredCounter(Counter):
 
 
 class SelfTaught:
-    """It makes up its task, and gets its tool on construction, as OpenReward's environments do."""
+    """It writes its own prompt, and adds a tool in `__init__`, like OpenReward's."""
 
     def __init__(self):
         type(self).increment = Counter.increment

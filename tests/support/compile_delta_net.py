@@ -36,11 +36,21 @@ def run_delta_net(tokens, cache):
         out.sum().backward()
 
 
+def run_fp32_weights(tokens):
+    logits = zeros(tokens, 32, 2, dtype=torch.float32)
+    for bias_dtype in (torch.bfloat16, torch.float32):
+        delta_gates(logits, zeros(32, dtype=torch.float32), zeros(32, dtype=bias_dtype))
+    heads = zeros(tokens, 32, 128).requires_grad_()
+    gate_heads(heads, heads, zeros(128, dtype=torch.float32), 1e-6).sum().backward()
+
+
 def run_wide_attention(tokens):
     x, index = zeros(tokens, 2048).requires_grad_(), zeros(tokens, dtype=torch.int64)
     rms_norm(x, zeros(2048), 1e-6, zero_centered=True)[0].sum().backward()
     qkv, gain = zeros(tokens, 2, 10, 256).requires_grad_(), zeros(256)
-    rotated = rope(qkv, index, zeros(64, 64, dtype=torch.float32), gain, gain, 1e-6, True)
+    rotated = rope(
+        qkv, index, zeros(64, 64, dtype=torch.float32), gain, gain, 1e-6, zero_centered=True
+    )
     sequences = Sequences.whole([tokens], CPU)
     heads = packed_attention(rotated, sequences, 0.1)
     gate_heads(heads, heads, None, 0.0).sum().backward()
@@ -58,9 +68,11 @@ if __name__ == "__main__":
     states = StateCache.allocate(zeros(4, dtype=torch.int64), 1, (16, 4, 128), 4, 3)
     run_delta_net(64, None)
     run_delta_net(64, states)
+    run_fp32_weights(64)
     run_wide_attention(64)
     known = set(compiled)
     run_delta_net(43, states)
+    run_fp32_weights(43)
     for key, (name, kernel) in compiled.items():
         # A kernel that needs more columns of tensor memory is compiled to a trap.
         assert kernel.metadata.tmem_size <= 512, (name, kernel.metadata.tmem_size)

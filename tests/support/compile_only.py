@@ -1,7 +1,7 @@
-"""Compile every kernel for a card that is not here, given its architecture and shared memory.
+"""Compile every kernel without a GPU: `python -m tests.support.compile_only SM SHARED_BYTES`.
 
-The launchers run on CPU tensors at Qwen3-30B-A3B's shape, and each launch only compiles. One
-JSON line a kernel goes to standard output.
+The launchers run on CPU tensors at Qwen3-30B-A3B's shape, and each launch only compiles. The script
+prints one line of JSON for each kernel.
 """
 
 import json
@@ -10,24 +10,27 @@ import sys
 from itertools import pairwise, product
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from megatron_fp4_kernels.attention import (
+    JOB_HEADER,
+    CacheWrite,
     PagedCache,
     Sequences,
-    append_to_cache,
+    decode_tiling,
     packed_attention,
     paged_attention,
 )
 from megatron_fp4_kernels.attention import launch as attention_launch
 from megatron_fp4_kernels.decoding.steps import DecodeState, finish_step, start_step
 from megatron_fp4_kernels.formats.fp8 import to_fp8
-from megatron_fp4_kernels.formats.fp8_kv import round_keys_and_values
 from megatron_fp4_kernels.formats.quantize import dequantize, quantize
 from megatron_fp4_kernels.gemm import grouped as expert_gemms
+from megatron_fp4_kernels.gemm import linear as dense_gemms
 from megatron_fp4_kernels.gemm.grouped import (
     empty_weights,
     grouped_gemm,
@@ -35,13 +38,14 @@ from megatron_fp4_kernels.gemm.grouped import (
     weight_gradient,
 )
 from megatron_fp4_kernels.gemm.linear import linear
-from megatron_fp4_kernels.moe.combine import combine, copy_to_rows
+from megatron_fp4_kernels.moe.combine import Uncombined, combine, copy_to_rows
 from megatron_fp4_kernels.moe.exact_messages import pack_routed, plan_routes
 from megatron_fp4_kernels.moe.grouping import group_by_expert
 from megatron_fp4_kernels.moe.messages import unpack_tokens
 from megatron_fp4_kernels.moe.padded_messages import pack_tokens
-from megatron_fp4_kernels.moe.routing import SigmoidRouting, route
+from megatron_fp4_kernels.moe.routing import SigmoidRouting, route, route_and_group
 from megatron_fp4_kernels.moe.swiglu import swiglu_backward, swiglu_quantized
+from megatron_fp4_kernels.rowwise.add_norm import add_and_norm
 from megatron_fp4_kernels.rowwise.bias import add_bias
 from megatron_fp4_kernels.rowwise.residual import add_residual
 from megatron_fp4_kernels.rowwise.rms_norm import rms_norm
@@ -49,15 +53,18 @@ from megatron_fp4_kernels.rowwise.rope import rope
 from megatron_fp4_kernels.rowwise.shared_gate import add_gated
 from megatron_fp4_kernels.runtime import tiles
 from megatron_fp4_kernels.runtime.kernel_path import KernelPath, choose_path
+from megatron_fp4_kernels.vocabulary import divergence
 from megatron_fp4_kernels.vocabulary.logprobs import logit_gradient, token_logprobs
-from megatron_fp4_kernels.vocabulary.ngrams import guess_tokens
+from megatron_fp4_kernels.vocabulary.ngrams import add_ngrams, guess_tokens
 from megatron_fp4_kernels.vocabulary.sampling import sample
 
 CPU = torch.device("cpu")
+# These read their weights and tables before the PDL wait.
+READ_BEFORE_WAITING = ("_dense_gemm", "_add_and_norm", "_rope_forward")
 
 
 def only_compile(architecture):
-    """From now on launches compile for `architecture`; the returned dict fills with kernels."""
+    """Make launches only compile, for `architecture`. Return a dict that collects the kernels."""
     kernels, run = {}, JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -75,7 +82,8 @@ def only_compile(architecture):
         )
 
     JITFunction.run = compile_kernel
-    attention_launch.is_hopper = expert_gemms.is_hopper = lambda device: architecture == 90
+    for module in (attention_launch, expert_gemms, dense_gemms):
+        module.is_hopper = lambda device: architecture == 90
     choose_path(KernelPath.BF16_CORES if architecture < 100 else KernelPath.FP4_CORES)
     return kernels
 
@@ -108,21 +116,20 @@ def run_experts(tokens):
 
 
 def run_attention(tokens):
-    qkv, gain, index = (
-        zeros(tokens, 4, 10, 128).requires_grad_(),
-        zeros(128),
-        zeros(tokens, dtype=torch.int64),
-    )
-    rotated = rope(qkv, index, zeros(64, 128, dtype=torch.float32), gain, gain, 1e-6)
+    qkv = zeros(tokens, 4, 10, 128).requires_grad_()
+    gain = zeros(128)
+    index = zeros(tokens, dtype=torch.int64)
+    rotation = (index, zeros(64, 128, dtype=torch.float32), gain, gain, 1e-6)
+    rotated = rope(qkv, *rotation)
     sequences = Sequences.whole([tokens], CPU)
     packed_attention(rotated, sequences, 0.1).sum().backward()
-    round_keys_and_values(rotated.detach())
-    jobs = zeros(2, 11, dtype=torch.int32)
     for dtype, scales in ((torch.bfloat16, None), (torch.float8_e4m3fn, zeros(1))):
         keys = zeros(1, 4, tiles.KEY_BLOCK, 128, dtype=dtype)
         cache = PagedCache(keys, keys, index[:3], index.int()[None], scales)
-        append_to_cache(qkv, cache, index, index)
+        rope(qkv, *rotation, CacheWrite(cache, index, index), fp8=cache.is_fp8)
         paged_attention(qkv, sequences, 0.1, cache)
+        tiling = decode_tiling(CPU, 4, 8, 128, cache.is_fp8)
+        jobs = zeros(2, JOB_HEADER + tiling.job_tokens, dtype=torch.int32)
         step = Sequences(sequences.cu_seqlens, None, sequences.kv_lengths, jobs)
         paged_attention(qkv, step, 0.1, cache)
 
@@ -152,6 +159,9 @@ def run_dense(tokens):
     x = zeros(tokens, 2048).requires_grad_()
     rms_norm(x, zeros(2048).requires_grad_(), 1e-6)[0].sum().backward()
     add_residual(x, x, 0.5)
+    add_and_norm(x, x, 0.5, zeros(2048), 1e-6, quantized=True)
+    routes = zeros(tokens, 8, dtype=torch.int32), zeros(tokens, 8, dtype=torch.float32)
+    add_and_norm(x, Uncombined(x, *routes), 0.5, zeros(2048), 1e-6)
     for rows, columns in product(
         (tokens // 256, tokens // 32, tokens // 8, tokens), (128, 2048, 5120)
     ):
@@ -159,14 +169,20 @@ def run_dense(tokens):
     index, values = zeros(tokens, dtype=torch.int64), zeros(tokens, dtype=torch.float32)
     for padding in (None, index.bool()):
         route(logits[:, :128].contiguous(), 8, True, padding)
+    route_and_group(logits[: 3 + tokens % 2, :128].contiguous(), 8, True, index.bool())
+    add_ngrams(index, *np.ones((2, 3), np.int64), np.ones((3, tokens), np.int64), tokens)
     guess_tokens(index, index, zeros(tokens, 4, dtype=torch.int64), tokens % 4 + 1)
     token_logprobs(logits, index, 1.0, 5000)
     logit_gradient(logits, index, values, logits.bfloat16(), 1.0, 5000)
+    pair = divergence.LogitPair(logits, logits, 1.0, 1.0, 5000)
+    divergences = divergence.fold_moments(divergence.chunk_moments(pair), 5000)
+    divergence.divergence_gradient(pair, divergences, 0.5, logits.bfloat16())
     sample(logits, index, index, 1.0, 5000)
+    sample(logits, index, index, 1.0, 5000, zeros(5000, dtype=torch.int64))
 
 
 def run_other_families(tokens):
-    """The options that Qwen3-30B-A3B does not use."""
+    """Launch the kernels and options that Qwen3-30B-A3B does not use."""
     x, gain = zeros(tokens, 2048).requires_grad_(), zeros(128)
     add_gated(x, x, add_bias(x, zeros(2048)), zeros(1, 2048)).sum().backward()
     qkv, table = zeros(tokens, 8, 14, 128).requires_grad_(), zeros(64, 64, dtype=torch.float32)
@@ -176,11 +192,10 @@ def run_other_families(tokens):
     route(logits.requires_grad_(), 8, True, None, sigmoid)[0].sum().backward()
 
 
-def unguarded_products(ptx):
-    """How many tcgen05 products one warp may start while the others are still at an earlier step.
+def unguarded_mmas(ptx):
+    """Count the tcgen05 MMAs that one warp may start while others are still at an earlier step.
 
-    A barrier of the whole block must lie between the product and any wait, or any access to the
-    memory that it uses.
+    A block-wide barrier must separate an MMA from any earlier wait or access to its memory.
     """
     earlier = r"mbarrier\.try_wait|cp\.async\.wait|tcgen05\.(?:ld|st)|st\.shared|stmatrix"
     steps = re.findall(rf"tcgen05\.mma|bar\.sync|{earlier}", ptx)
@@ -194,9 +209,11 @@ def describe(name, kernel):
     ptx = kernel.asm["ptx"]
     instructions = re.findall(r"(?:tcgen05\.mma|wgmma\.mma|mma\.sync|cvt\S*e2m1)\S*", ptx)
     widths = re.findall(r"xbf16, #ttg.dot_op<[^>]*kWidth = (\d+)", kernel.asm["ttgir"])
-    # Decode attention reads its tables early, so there the wait must precede its tiles.
+    # Decode attention may read its job tables before the PDL wait, but not its keys and values.
     tile_access = r"st\.global|cp\.async\S*\.global|ld\.global\S*\.v[48]"
-    access = tile_access if "_fold_segments" in name else r"\S+\.global"
+    access = tile_access if name.endswith("_segments") else r"\S+\.global"
+    if name.endswith(READ_BEFORE_WAITING):
+        access = r"st\.global"
     first_access = re.search(rf"griddepcontrol.wait|{access}", ptx)[0]
     return {
         "name": name,
@@ -204,7 +221,7 @@ def describe(name, kernel):
         "instructions": sorted(set(instructions)),
         "k_widths": sorted(set(widths)),
         "races": kernel.metadata.launch_pdl and first_access != "griddepcontrol.wait",
-        "unguarded_products": unguarded_products(ptx),
+        "unguarded_mmas": unguarded_mmas(ptx),
     }
 
 

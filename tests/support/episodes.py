@@ -3,8 +3,8 @@
 import sys
 from dataclasses import replace
 
+from megatron_fp4.episodes.runner import open_episodes
 from megatron_fp4.parallel import world
-from megatron_fp4.rewards.episodes.agent import open_agent
 from megatron_fp4.sampler import Sampler
 from megatron_fp4.weights.source import find_model
 from tests.support.grading import PROMPT
@@ -14,19 +14,22 @@ from tests.support.runs import ROOT, random_requests, tiny_config
 
 AGENTS = f"{ROOT}/tests/support/agents.py"
 CONVERSING = (f"rollout.episode={AGENTS}:converse", "rollout.max_new_tokens=60")
+API_AGENTS = f"{ROOT}/tests/support/api_agents.py"
+DELEGATING = (f"rollout.episode={API_AGENTS}:delegate", "rollout.max_new_tokens=20")
 
 
 def assert_episodes_are_exact(*settings):
-    """Gives the rollouts. One token in eight ends a turn, and `converse` cuts the others."""
-    config = tiny_config(
-        *CONVERSING, "rollout.max_batch_tokens=64", "reward.timeout_s=60", *settings
-    )
+    """Check that sampler and learner agree on episodes, and return the rollouts.
+
+    One token id in eight is a stop token. `converse` cuts the other turns with `max_tokens`.
+    """
+    config = tiny_config(*CONVERSING, "rollout.max_batch_tokens=64", *settings)
     learner, _ = trainer_for(config)
     sampler = Sampler(learner.policy, config.rollout, tuple(range(0, 256, 8)))
     requests = random_requests([58, 5], copies=4)
     prompts = [replace(PROMPT, ids=request.prompt_ids) for request in requests]
-    with open_agent(config, find_model(config.model)) as (agent, _):
-        episodes = agent.play(prompts, requests, config.rollout)
+    with open_episodes(config, find_model(config.model)) as (runner, _):
+        episodes = runner.play(prompts, requests, config.rollout)
         rollouts = sampler.generate(requests, episodes=episodes)
     assert len({rollout.sampled_tokens for rollout in rollouts}) > 3
     assert sum(not rollout.response_mask.all() for rollout in rollouts) > 3

@@ -1,4 +1,4 @@
-"""Export here, or at layouts: `torchrun -m tests.support.exports MODELS OUTPUT TP,EP,PP...`."""
+"""Export helpers. On several ranks: `torchrun -m tests.support.exports MODELS OUT TP,EP,PP...`."""
 
 import sys
 from pathlib import Path
@@ -16,13 +16,15 @@ from tests.support.runs import tiny_config
 SMALL_SHARDS = 30_000
 
 
-def export(model, format, output, *overrides):
-    export_model(tiny_config(f"model.path={model}", *overrides), format, output, 256)
+def export(model, format, output, *overrides, rows=8):
+    """Export `model`. A Hugging Face folder is calibrated on the built-in task by default."""
+    data = [] if Path(model, "config.yaml").exists() else ["data.train=task:next-digit"]
+    export_model(tiny_config(f"model.path={model}", *data, *overrides), format, output, rows)
     return output
 
 
 def save_foreign_nvfp4_model(folder):
-    """As another quantiser's might be: ours would not choose these scales for these values."""
+    """Save an NVFP4 model whose scales our quantiser would not choose, as another tool's may be."""
     model = export(save_hf_model(folder / "bf16", "qwen"), "nvfp4", folder / "nvfp4")
     codes = {name: t for name, t in read_tensors(model).items() if t.dtype == torch.uint8}
     # Without its lowest bit a code is at most 4, where we would scale its block up to 6.
@@ -33,8 +35,8 @@ def save_foreign_nvfp4_model(folder):
 def export_every_kind(models, output, *overrides):
     settings = (f"data.train={models / 'prompts.jsonl'}", *overrides)
     export(models / "qwen", "hf", output / "qwen-hf", *settings)
-    export(models / "qwen", "nvfp4", output / "qwen-nvfp4", *settings)
-    export(output / "qwen-nvfp4", "nvfp4", output / "qwen-nvfp4-again", *settings)
+    export(models / "qwen", "nvfp4", output / "qwen-nvfp4", *settings, rows=2)
+    export(output / "qwen-nvfp4", "nvfp4", output / "qwen-nvfp4-again", *settings, rows=2)
     export(models / "granite", "hf", output / "granite-hf", *settings)
     mixed = (*settings, "precision.bf16_first_layers=1")
     export(models / "granite", "nvfp4", output / "granite-nvfp4", *mixed)

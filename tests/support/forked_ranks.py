@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 
 def fork_ranks(ranks, command, environment, timeout):
-    """Run `python -m *command` as each rank. As under torchrun, one that fails ends the others."""
+    """Run `python -m *command` as each rank. As under torchrun, a failed rank ends the others."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.support.preloaded"])
     with patch.dict(os.environ, environment, clear=True):

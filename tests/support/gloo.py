@@ -9,7 +9,7 @@ from tests.support.waiting import wait_until
 def count_workers():
     names = []
     for thread in Path("/proc/self/task").iterdir():
-        with suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+        with suppress(FileNotFoundError, ProcessLookupError):  # The thread has just exited.
             names.append((thread / "comm").read_text())
     return names.count("pt_gloo_runloop\n")
 

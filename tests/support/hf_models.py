@@ -1,4 +1,4 @@
-"""Tiny random transformers models, in the forms that they take on disk."""
+"""Build tiny random transformers models of every family, and save and edit them on disk."""
 
 import copy
 import json
@@ -27,7 +27,7 @@ _QWEN = {**_SHAPE, "num_experts": 4, "moe_intermediate_size": 32, "head_dim": 32
 _DENSE = {key: value for key, value in _SHAPE.items() if key != "num_experts_per_tok"} | {
     "intermediate_size": 80
 }
-# Contexts so short that some pairs are slowed, some are not, and some lie between.
+# The context is so short that RoPE scales some frequencies fully, some partly and some not at all.
 _SCALED = {"rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", **_SCALED, "beta_fast": 4}
 LLAMA3 = {"rope_type": "llama3", **_SCALED, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -103,13 +103,13 @@ FAMILIES = {
 
 
 def random_hf_model(family, **changes):
-    """A BF16 model whose norms and biases are random too, so that none can go astray unseen."""
+    """Return a BF16 model whose norms and biases are random too, so a misplaced one shows."""
     model_type, settings = FAMILIES[family]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, tensor in model.state_dict().items():
-        if name.endswith("A_log"):  # From heads that remember several chunks to ones that forget.
+        if name.endswith("A_log"):  # Decay rates from several chunks' memory to almost none.
             tensor.copy_(torch.linspace(-6, 0, len(tensor)))
         elif name.endswith("bias"):
             tensor.normal_(std=0.1 if "correction" in name else 0.5)
@@ -121,6 +121,21 @@ def random_hf_model(family, **changes):
 def save_hf_model(folder, family, **changes):
     random_hf_model(family, **changes).save_pretrained(folder)
     return folder
+
+
+def save_multimodal_model(folder):
+    """Save the tiny text model with a vision tower, in the form that Qwen publishes."""
+    text = random_hf_model("qwen3.5")
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    tower |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
+    settings = text.config.to_dict() | {"mtp_num_hidden_layers": 1, "eos_token_id": 7}
+    settings["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    config = transformers.Qwen3_5MoeConfig(text_config=settings, vision_config=tower)
+    whole = transformers.Qwen3_5MoeForConditionalGeneration(config).bfloat16()
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(folder, save_original_format=False)
+    edit_tensors(folder, {"mtp.fc.weight": torch.zeros(64, 128)})
+    return whole
 
 
 def read_json(path):
@@ -144,13 +159,21 @@ def edit_tensors(folder, changes):
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
+def store_in_fp32(folder):
+    """Store any `A_log` and gated norm in FP32, as Qwen3.5 does, with values that BF16 lacks."""
+    tensors = read_tensors(folder).items()
+    chosen = {n: t for n, t in tensors if n.endswith(("A_log", "linear_attn.norm.weight"))}
+    edit_tensors(folder, {name: t.float() * 1.001 + 1e-3 for name, t in chosen.items()})
+    return folder
+
+
 def random_rollouts(count=4, length=24):
     requests = random_requests([length] * count)
     return [Rollout(request.prompt_ids[:1], request.prompt_ids[1:], []) for request in requests]
 
 
 def load(folder, *overrides, trainable=False):
-    """The policy of `folder` and its config."""
+    """Return the policy of `folder`, and its config."""
     config = tiny_config(f"model.path={folder}", *overrides)
     return policy_for(config, trainable), config
 

@@ -1,7 +1,7 @@
-"""Mend Triton's interpreter, so that the kernels' logic can be tested without a GPU.
+"""Patch Triton's interpreter, so that the kernels' logic can be tested without a GPU.
 
-Triton 3.6 gets BF16 and E4M3 arithmetic wrong there, rounds `fma` twice, and has no inline PTX,
-block-scaled dot or descriptor reduction. The PTX is really executed, instruction by instruction.
+In Triton 3.6 it gets BF16 and E4M3 arithmetic wrong, rounds `fma` twice, and has no inline PTX,
+block-scaled dot or descriptor reduction. Here inline PTX is emulated instruction by instruction.
 """
 
 import re
@@ -83,7 +83,7 @@ def store_ragged(descriptor, first, count, coordinates, data):
 def permute_bytes(a, b, selector):
     pool = np.uint64(b) << np.uint64(32) | a.astype(np.uint64)
     picks = [(pool >> np.uint64(8 * (selector >> 4 * i & 7))) & np.uint64(255) for i in range(4)]
-    # A selector's top bit asks for the byte's sign in all eight places.
+    # A selector's top bit replicates the byte's sign bit across the byte.
     picks = [
         (p >> np.uint64(7)) * np.uint64(255) if selector >> 4 * i & 8 else p
         for i, p in enumerate(picks)
@@ -121,15 +121,17 @@ def inline_asm(self, asm, constraints, arguments, types, _, pack):
         target, *sources = (operand.strip() for operand in operands.split(","))
         values = [registers[s] if s in registers else np.uint32(int(s, 0)) for s in sources]
         registers[target] = PTX[name](*values).astype(np.uint32)
-    each, results = outputs // len(types), []
+    words_per_result, results = outputs // len(types), []
     for i, result_type in enumerate(types):
-        words = np.stack([registers[f"${i * each + j}"] for j in range(each)], -1)
+        words = np.stack(
+            [registers[f"${i * words_per_result + j}"] for j in range(words_per_result)], -1
+        )
         data = words.view(interpreter._get_np_dtype(result_type.scalar))
         results.append(TensorHandle(data.reshape(arguments[0].data.shape), result_type.scalar))
     return SimpleNamespace(get_result=results.__getitem__)
 
 
-def mend():
+def patch_interpreter():
     binary_op = InterpreterBuilder.binary_op
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
     semantic_dot_scaled = interpreter.TritonSemantic.dot_scaled
@@ -145,7 +147,7 @@ def mend():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def patch_once(function):
-        # Every call of a helper patches the language anew, which is most of a program's time.
+        # Every call of a helper patches `tl` again, which would be most of a test's time.
         if sys._getframe(1).f_locals["self"].__class__ is interpreter.GridExecutor:
             patched.clear()
         elif function.__module__ in patched:

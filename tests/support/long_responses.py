@@ -10,7 +10,7 @@ import torch
 
 from megatron_fp4.parallel import world
 from megatron_fp4.sampler import Sampler
-from megatron_fp4_kernels.runtime.tiles import KEY_SEGMENT
+from megatron_fp4_kernels.runtime.sizes import KEY_SEGMENT
 from tests.support.models import admit_everything, backward, policy_for, same_bits, trainer_for
 from tests.support.numbers import GPU
 from tests.support.runs import random_requests, tiny_config
@@ -50,7 +50,7 @@ def check(expected, *layout):
     assert any(world.gather(roomy.counts.graph_replays > 0)) == GPU
 
     # Ten pages hold a group's prompt and a page for each of its responses, but not their growth.
-    page_gib = max(world.gather(roomy.engine.controller.batch.cache.page_bytes())) / 2**30
+    page_gib = max(world.gather(roomy.runner.cache.page_bytes)) / 2**30
     settings = roomy.config.model_copy(update={"kv_cache_gb": 11.5 * page_gib})
     cramped = Sampler(learner.policy, settings, (), drafter=drafter)
     admit_everything(cramped)

@@ -5,10 +5,10 @@ import torch
 
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.learner.loss import Example, policy_loss
-from megatron_fp4.model.experts import ExpertProjection
+from megatron_fp4.learner.reference import Reference
 from megatron_fp4.parallel import world
 from megatron_fp4.sampler import Sampler
-from megatron_fp4.weights.load import load_policy
+from megatron_fp4.weights.load import load_policy, load_reference
 from megatron_fp4.weights.source import find_model
 from megatron_fp4_kernels.formats.nvfp4 import global_scale_for, quantize_reference
 
@@ -22,9 +22,14 @@ def trainer_for(config):
     return learner, Sampler(learner.policy, config.rollout, ())
 
 
+def reference_for(policy, config):
+    """Return the model of `config` as the reference of `policy`."""
+    return Reference(load_reference(find_model(config.model), config, policy), policy)
+
+
 def admit_everything(sampler):
-    """Take away the foresight that spares the engine its evictions."""
-    sampler.admission.peak_pages = lambda demands: 0
+    """Turn off the admission check, so that a small cache has to evict."""
+    sampler.admission.peak_pages = lambda sequences: 0
 
 
 def backward(learner, rollouts, advantages=None):
@@ -43,7 +48,7 @@ def same_bits(rollouts, scores):
 
 
 def projections(policy):
-    return [module for module in policy.modules() if isinstance(module, ExpertProjection)]
+    return [module for module in policy.modules() if getattr(module, "packed", None)]
 
 
 def packed_codes(policy):

@@ -16,15 +16,23 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
-def wide(tensor):
-    """A float64 leaf with the values of `tensor`."""
+def float64_leaf(tensor):
+    """Return a float64 copy of `tensor` that is a leaf for autograd."""
     return tensor.detach().double().requires_grad_()
 
 
-def assert_gradients_match(output, inputs, expected, wide_inputs, tolerance=2 * BF16_ROUNDING):
+def float64_kl(student, teacher, reverse_weight):
+    """Return each row's mix of KL(teacher ‖ student) and KL(student ‖ teacher), from logits."""
+    p, q = (torch.distributions.Categorical(logits=x.double()) for x in (student, teacher))
+    kl = torch.distributions.kl_divergence
+    return (1 - reverse_weight) * kl(q, p) + reverse_weight * kl(p, q)
+
+
+def assert_gradients_match(output, inputs, expected, float64_inputs, tolerance=2 * BF16_ROUNDING):
+    """Backpropagate one random gradient through `output` and `expected`, and compare."""
     grad = randn(*output.shape).to(output.dtype)
     actual = torch.autograd.grad(output, inputs, grad)
-    wanted = torch.autograd.grad(expected, wide_inputs, grad.double())
+    wanted = torch.autograd.grad(expected, float64_inputs, grad.double())
     for got, want in zip(actual, wanted, strict=True):
         assert relative_error(got, want) < tolerance
 

@@ -1,4 +1,4 @@
-"""Run a module as one rank, in a way that lets NCCL ranks share a card, and end in order."""
+"""Run a module as one rank, so that NCCL ranks can share one GPU and shut down cleanly."""
 
 import os
 import runpy

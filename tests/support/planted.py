@@ -1,4 +1,7 @@
-"""Plant switches and locate them: `torchrun -m tests.support.planted FOLDER TP,EP,PP...`."""
+"""Apply switches and check that `align` locates them.
+
+On several ranks: `torchrun -m tests.support.planted FOLDER TP,EP,PP...`.
+"""
 
 import json
 import random
@@ -23,7 +26,8 @@ OPERATORS = {
     "accumulation": "down",
     "composition": "activation",
 }
-# A prompt of more than a page, for the prefix cache and chunks; and one that looks like padding.
+# One prompt is longer than a page, for the prefix cache and chunked prefill. Another looks like
+# padding.
 REQUESTS = [*random_requests([70, 5], copies=2), Request([0, 0, 0], 1)]
 
 
@@ -63,7 +67,7 @@ def assert_no_bit_differs(policy, config):
 
 
 def measurements(policy, config):
-    """Numbers that no layout may change. Two equal sequences leave no rank any padding."""
+    """Return metrics that no layout may change. Two sequences of one length need no padding."""
     health = Health(policy)
     with health.watching():
         score(

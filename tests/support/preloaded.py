@@ -1,4 +1,4 @@
-"""The libraries that take a process ten seconds to import. Forked ranks begin with them."""
+"""Import the libraries that take ten seconds to load, so that forked ranks inherit them."""
 
 import gc
 
@@ -8,4 +8,4 @@ from transformers import AutoTokenizer  # noqa: F401
 from megatron_fp4.compat.megatron_import import import_megatron
 
 import_megatron()
-gc.freeze()  # Else each full collection in a rank walks all of this, and copies its pages.
+gc.freeze()  # Otherwise a rank's garbage collector would touch, and so copy, all these pages.

@@ -29,6 +29,7 @@ TINY = (
     f"reward.function={ROOT}/tests/support/rewards.py:checksum",
     "reward.workers=1",
     "optim.lr=1e-2",
+    "eval.at_start=false",
 )
 
 
@@ -76,9 +77,10 @@ def run_cli(*arguments, **options):
 
 
 def run_ranks(ranks, module, *arguments, **options):
-    """Run `module` on `ranks` ranks. They are forked where they can be, and then share a hash seed.
+    """Run `module` on `ranks` ranks. Forking them is quicker, but gives them one hash seed.
 
-    CUDA does not survive a fork, and a variable in `options` may be read by an import.
+    torchrun is used instead on a GPU, since CUDA does not survive a fork, and with environment
+    variables in `options`, since an import may need to see them.
     """
     if options or torch.cuda.is_available():
         return torchrun(ranks, module, *arguments, **options)

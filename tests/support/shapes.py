@@ -1,4 +1,4 @@
-"""Random models with the shapes of published ones."""
+"""Config overrides for random models with the shapes of published ones."""
 
 QWEN3_30B_A3B = (
     *("model.path=null", "model.layers=48", "model.hidden_size=2048", "model.vocab_size=151936"),

@@ -1,6 +1,6 @@
-"""One rank of examples/stock_pretraining.py, with what it promises checked along the way.
+"""Run one rank of examples/stock_pretraining.py, and check what the manual promises about it.
 
-On a GPU nothing is mocked. Without one, only Megatron's requests for CUDA are.
+On a GPU nothing is mocked. Without one, only Megatron's CUDA calls are mocked.
 """
 
 import os
@@ -16,7 +16,7 @@ from megatron.core.transformer.moe import token_dispatcher
 
 from examples import stock_pretraining as example
 from megatron_fp4.compat import cpu_host
-from megatron_fp4.drop_in.experts import NVFP4Experts
+from megatron_fp4.drop_in.nvfp4_experts import NVFP4Experts
 from tests.support.models import assert_packed_follow_parameters, packed_codes
 from tests.support.numbers import GPU, assert_same_tensors, relative_error
 
@@ -43,7 +43,7 @@ def layers_of(model):
 
 
 def stacks(experts, of=lambda weight: weight):
-    """Gate and up, then down, as [experts, N, K], from either kind of experts."""
+    """Return the gate_up and down weights as [experts, N, K], from our or the stock experts."""
     if isinstance(experts, NVFP4Experts):
         return [of(experts.gate_up.weight), of(experts.down.weight)]
     pairs = [(each.linear_fc1.weight, each.linear_fc2.weight) for each in experts.local_experts]
@@ -65,14 +65,14 @@ def loss_of(model):
 
 
 def codes_in_use(model):
-    """The codes that a forward multiplies by, once they are seen to equal a fresh quantisation."""
+    """Run a forward, check that its codes equal a fresh quantisation, and return them."""
     loss_of(model)
     assert_packed_follow_parameters(model)
     return packed_codes(model)
 
 
 def trained(model, steps):
-    """The optimizer that has trained `model` so far."""
+    """Train `model` for `steps` steps, and return its optimizer."""
     optimizer = example.build_optimizer(model)
     list(example.train(model, optimizer, steps))
     return optimizer
@@ -111,7 +111,7 @@ def check_checkpoints(ours, folder, **metadata):
 
 
 def check_optimizer_state(folder):
-    """Adam's state goes from our experts to the stock ones, which then save the same."""
+    """Load Adam's state from our experts into the stock ones, which must save the same state."""
 
     def state_of(model, optimizer, **options):
         metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
@@ -130,7 +130,7 @@ def check_optimizer_state(folder):
 
 
 def check_gradients(**reduction):
-    """From one seed both kinds start equal, and their gradients differ by NVFP4's rounding."""
+    """Check that both kinds of experts start equal, and get gradients within NVFP4's error."""
     found = []
     for nvfp4 in (True, False):
         torch.manual_seed(1)

@@ -2,7 +2,7 @@ import time
 
 
 def wait_until(condition, describe=lambda: "", seconds=600):
-    """The limit only keeps a broken test from hanging."""
+    """Poll until `condition()` holds. The time limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting\n{describe()}"

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tools.learning_intervals import Outcomes, describe
+from tools.learning_intervals import Outcomes, describe, describe_kl
 
 
 def outcomes(free, forced):
@@ -27,3 +27,17 @@ def test_intervals_are_paired_and_the_format_share_is_the_gain_that_forcing_remo
     assert "no clear gain" in lines[4]
     # The two differ in 6 prompts. Unpaired, the interval would reach 5.7 points to each side.
     assert numbers(lines[-2]) == pytest.approx([1, 0.2, 1.8], abs=0.2)
+
+
+def test_intervals_cover_the_spread_between_seeds():
+    # One seed is right on every prompt and the other on none, so only the seeds can vary.
+    after = Outcomes(*zip(outcomes(600, 600), outcomes(0, 600), strict=True))
+    lines = describe({"a": (outcomes(0, 0), after)}).splitlines()
+    assert numbers(lines[2].split("|")[3]) == [50, 0, 100]
+    assert "600 prompts and the 2 seeds" in lines[-1]
+
+
+def test_the_kl_is_a_mean_over_tokens_and_its_fall_is_paired():
+    text = describe_kl([1.0, 9.0], [0.75, 6.75], [10, 30])
+    assert "40 tokens of 2 sequences: 0.2500 (0.1000 to 0.3000) before" in text
+    assert "fell by 25.0 (25.0 to 25.0) percent" in text

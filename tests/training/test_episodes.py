@@ -1,4 +1,4 @@
-"""The commands, with episodes in real workers."""
+"""Each command that samples, run with episodes in real workers."""
 
 import json
 
@@ -10,9 +10,10 @@ from megatron_fp4.diagnostics.align.command import align
 from megatron_fp4.diagnostics.doctor.command import examine
 from megatron_fp4.diagnostics.doctor.quantization import quantization_report
 from megatron_fp4.errors import UserError
-from megatron_fp4.export.calibrate import calibration_texts
+from megatron_fp4.export.responses import read_prompts
+from megatron_fp4.tasks.task import open_task
+from megatron_fp4.training.algorithms.grpo import train
 from megatron_fp4.training.evaluation import evaluate_model
-from megatron_fp4.training.grpo import train
 from megatron_fp4.training.offline import generate_file, score_file
 from megatron_fp4.weights.source import find_model
 from tests.support.chat_templates import PLAIN, chat_tokenizer
@@ -20,7 +21,7 @@ from tests.support.episodes import AGENTS, CONVERSING
 from tests.support.resuming import assert_same_run
 from tests.support.runs import ROOT, read_rows, tiny_config, write_rows
 
-OBEDIENT = f"rollout.episode={AGENTS}:obey"
+SCRIPTED = f"rollout.episode={AGENTS}:obey"
 
 
 @pytest.fixture
@@ -68,28 +69,28 @@ def test_generate_score_and_align_agree_on_episodes(tmp_path, prompts):
     assert comparison.gap.tokens < sum(len(r.response_ids) for r in comparison.rollouts)
 
 
-def test_an_episode_of_one_reply_is_a_single_turn(tmp_path):
+def test_an_episode_of_one_reply_gives_the_same_tokens_as_a_single_turn(tmp_path):
     data = write_rows(tmp_path / "in.jsonl", [{"prompt": "1?", "script": "await chat.reply()"}])
     generate_file(config_for(data), str(data), tmp_path / "plain.jsonl")
-    generate_file(config_for(data, OBEDIENT), str(data), tmp_path / "episode.jsonl")
+    generate_file(config_for(data, SCRIPTED), str(data), tmp_path / "episode.jsonl")
     (plain,), (episode,) = (read_rows(tmp_path / f"{n}.jsonl") for n in ("plain", "episode"))
     assert plain.items() < episode.items()
     assert episode["response_mask"] == [1] * len(plain["response_ids"])
 
 
-def test_the_reward_function_grades_the_last_reply_where_the_episode_gives_none(tmp_path):
+def test_the_reward_function_grades_the_last_reply_if_the_episode_returns_none(tmp_path):
     two_turns = "await chat.reply(3)\nchat.add('user', '!')\nawait chat.reply(1)\n"
     scripts = [two_turns + "return None", two_turns + "return 9", "1 / 0"]
     data = write_rows(tmp_path / "in.jsonl", [{"prompt": "1?", "script": s} for s in scripts])
     reward = f"reward.function={AGENTS}:last_reply_length"
     settings = (f"run.dir={tmp_path / 'run'}", "run.steps=1", "run.rollouts_every=1")
-    train(config_for(data, OBEDIENT, reward, "rollout.max_new_tokens=9", *settings))
+    train(config_for(data, SCRIPTED, reward, "rollout.max_new_tokens=9", *settings))
     rows = read_rows(tmp_path / "run/rollouts/step-000001.jsonl")
     left, graded, failed = ([row for row in rows if row["row"] == n] for n in range(3))
     assert [row["reward"] for row in left] == [len(r["transcript"][-1]["content"]) for r in left]
     assert {row["parts"]["messages"] for row in left} == {3}
     assert {row["reward"] for row in graded} == {9}
-    assert {(row["reward"], len(row["response_ids"])) for row in failed} == {(None, 0)}
+    assert {(row["reward"], len(row["response_ids"])) for row in failed} == {(0, 0)}
 
 
 def test_a_prompt_that_outgrows_the_kv_cache_fails_only_its_own_episode(tmp_path):
@@ -98,17 +99,17 @@ def test_a_prompt_that_outgrows_the_kv_cache_fails_only_its_own_episode(tmp_path
         tmp_path / "in.jsonl", [{"prompt": "1?", "script": script.format(n)} for n in (118, 119)]
     )
     three_pages = f"rollout.kv_cache_gb={3 * 2 * 2 * 64 * 2 * 16 * 2 / 2**30}"
-    config = config_for(data, OBEDIENT, three_pages, "data.max_prompt_tokens=999")
+    config = config_for(data, SCRIPTED, three_pages, "data.max_prompt_tokens=999")
     generate_file(config, str(data), tmp_path / "out.jsonl")
     fitting, long = read_rows(tmp_path / "out.jsonl")
     assert (fitting["reward"], len(fitting["prompt_ids"] + fitting["response_ids"])) == (1, 128)
     assert "123 tokens, and 122 fit" in long["error"]
 
 
-def test_generate_refuses_to_write_only_failures(tmp_path):
+def test_generate_writes_no_file_if_every_episode_fails(tmp_path):
     data = write_rows(tmp_path / "in.jsonl", [{"prompt": "1?", "script": "1 / 0"}])
     with pytest.raises(UserError, match="Every episode failed: ZeroDivisionError"):
-        generate_file(config_for(data, OBEDIENT), str(data), tmp_path / "out.jsonl")
+        generate_file(config_for(data, SCRIPTED), str(data), tmp_path / "out.jsonl")
 
 
 def test_eval_gives_a_trl_reward_the_environments(tmp_path):
@@ -140,7 +141,7 @@ def test_doctor_plays_the_episodes(tmp_path):
     script = "await chat.reply(1)\nchat.add('user', 'Again.')\nawait chat.reply(1)"
     data = write_rows(tmp_path / "in.jsonl", [{"prompt": "1?", "script": script}])
     sizes = ("rollout.prompts_per_step=1", "rollout.group_size=3", "rollout.max_new_tokens=20")
-    config = config_for(data, OBEDIENT, "reward.workers=1", f"run.dir={tmp_path}", *sizes)
+    config = config_for(data, SCRIPTED, "reward.workers=1", f"run.dir={tmp_path}", *sizes)
     assert "All 6 sampled log-probs equal" in examine(config)
     assert quantization_report(config).tokens == 6
 
@@ -152,8 +153,9 @@ def test_an_export_is_calibrated_on_prompts_that_show_the_tools(tmp_path, prompt
         prompts, tools, "data.max_prompt_tokens=400", f"model.tokenizer={tmp_path / 'chat'}"
     )
     source = find_model(config.model)
-    (ids,) = calibration_texts(source, config, 1)
-    assert "Add two numbers." in source.tokenizer.decode(ids)
+    with open_task(config, source, samples=False, grades=False) as task:
+        (prompt,) = read_prompts(task, 1)
+    assert "Add two numbers." in source.tokenizer.decode(prompt.ids)
 
 
 @pytest.mark.slow

@@ -2,8 +2,8 @@ import pytest
 
 from megatron_fp4 import UserError
 from megatron_fp4.cli.arguments import app
+from megatron_fp4.training.algorithms.grpo import train
 from megatron_fp4.training.evaluation import evaluate_model
-from megatron_fp4.training.grpo import train
 from megatron_fp4.training.offline import score_file
 from megatron_fp4.weights.source import find_model
 from tests.support.grading import reward_file
@@ -11,7 +11,7 @@ from tests.support.runs import TINY, read_rows, tiny_config, write_rows
 
 
 def settings_for(folder, results):
-    """Each row holds what the reward returns for it, under the source that is named beside it."""
+    """Write an eval set from (data source, result) pairs, with a reward that returns the result."""
     rows = [{"prompt": "q", "data_source": source, "result": result} for source, result in results]
     data = write_rows(folder / "test.jsonl", rows)
     function = reward_file(folder, "def score(solution_str, row): return row['result']")
@@ -31,7 +31,7 @@ def test_a_shaped_reward_is_not_taken_for_accuracy(tmp_path):
         assert found == [0, 0, 0, 0.1]
 
 
-def test_nor_is_it_for_a_response_that_lacks_the_part_which_others_have(tmp_path):
+def test_a_response_without_the_accuracy_part_is_a_miss_if_others_have_it(tmp_path):
     metrics = evaluated(tmp_path, [("a", {"score": 1, "acc": 1}), ("a", 0.1)])
     assert (metrics["pass@2"], metrics["avg@2"]) == (0.5, 0.5)
 
@@ -39,25 +39,25 @@ def test_nor_is_it_for_a_response_that_lacks_the_part_which_others_have(tmp_path
 def test_each_source_is_reported_and_a_failed_grading_is_a_miss(tmp_path):
     results = [("a", {"score": 3, "correct": True}), ("b", 1), ("b", -1), ("b", None)]
     metrics = evaluated(tmp_path, results)
-    assert [metrics[key] for key in ("pass@2", "avg@2", "errors", "reward")] == [0.5, 0, 0.25, 1]
+    assert [metrics[key] for key in ("pass@2", "avg@2", "errors", "reward")] == [0.5, 0, 0.25, 0.5]
     assert (metrics["sources/a/avg@2"], metrics["sources/a/errors"]) == (1, 0)
     assert (metrics["sources/b/pass@2"], metrics["sources/b/errors"]) == (1 / 3, 1 / 3)
 
 
-def test_a_key_names_another_part_which_must_exist(tmp_path):
+def test_accuracy_part_selects_another_part_and_refuses_an_unknown_one(tmp_path):
     results = [("a", {"score": 1, "acc": 1, "strict": 0})]
     assert evaluated(tmp_path, results, "reward.accuracy_part=strict")["pass@2"] == 0
     with pytest.raises(UserError, match=r"'stirct', but the reward's parts are \['acc', 'strict'"):
         evaluated(tmp_path, results, "reward.accuracy_part=stirct")
 
 
-def test_the_command_writes_every_response_in_a_file_that_score_reads(tmp_path):
+def test_eval_writes_every_response_in_a_file_that_score_reads(tmp_path):
     settings = settings_for(tmp_path, [("a", {"score": 2, "acc": 1}), ("b", None)])
     output = tmp_path / "responses.jsonl"
     app(["eval", *TINY, *settings, "--output", str(output)], standalone_mode=False)
     rows = read_rows(output)
     found = [(r["set"], r["data_source"], r["reward"], r["parts"], r["advantage"]) for r in rows]
-    assert found == [("test", "a", 2, {"acc": 1}, 0)] * 2 + [("test", "b", None, {}, None)] * 2
+    assert found == [("test", "a", 2, {"acc": 1}, 0)] * 2 + [("test", "b", 0, {}, None)] * 2
     assert "returned None" in rows[3]["error"]
     score_file(tiny_config(), output, tmp_path / "scored.jsonl")
     assert read_rows(tmp_path / "scored.jsonl") == rows

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -6,16 +8,22 @@ from tests.support.models import backward, policy_for, same_bits, trainer_for
 from tests.support.runs import random_requests, tiny_config
 
 
-def test_the_counts_are_those_of_a_worked_example():
+def test_expert_load_and_fp4_range_metrics_match_a_worked_example(monkeypatch):
     policy = policy_for(tiny_config("model.layers=1"))
     health, operators, device = Health(policy), policy.operators[0], policy.head_weight.device
     # The global scale is 1. The second block's scale, 17, rounds down to 16, so 102 saturates.
     x = torch.zeros(1, 64, dtype=torch.bfloat16, device=device)
     x[0, [0, 1, 2, 16, 17]] = torch.tensor([2688, 100, 120, 102, 3]).to(x)
-    logits = torch.tensor([[3.0, 2, 1, 0], [3, 1, 2, 0]], device=device)
-    with health.watching():
+    logits = torch.tensor([[3.0, 2, 1, 0], [3, 1, 2, 0], [0, 1, 2, 3]], device=device)
+
+    def forward(*_):
         operators.top_k(logits, 2, True)
         operators.expert_input(x)
+
+    # The last token is padding, and counts for no expert.
+    monkeypatch.setattr(policy, "hidden_states", forward)
+    with health.watching():
+        policy.hidden_states(None, SimpleNamespace(copies=torch.tensor([1, 1, 0], device=device)))
     assert health.metrics() == {
         "experts/max_load": 2,
         "experts/load_std": pytest.approx(0.5**0.5),
@@ -25,7 +33,7 @@ def test_the_counts_are_those_of_a_worked_example():
     }
 
 
-def test_watching_changes_no_bit_and_recompute_changes_no_count():
+def test_health_hooks_change_no_bits_and_ignore_recomputation():
     found = []
     for recompute in (False, True):
         learner, sampler = trainer_for(tiny_config(f"learner.recompute={recompute}"))

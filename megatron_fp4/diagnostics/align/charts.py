@@ -1,4 +1,4 @@
-"""Small charts as inline SVG, so that a report needs no script and no other file."""
+"""Draw small charts as inline SVG, so that a report needs no script and no other file."""
 
 import io
 import math
@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 _COLOURS = ("#2563b0", "#d97a16", "#2f8f5b")
 _INCHES = (4.4, 2.6)
-_MOST_LABELS = 10
+_MAX_LABELS = 10
 
 
 def bar_chart(labels: Sequence[str], values: Sequence[float], x_label: str) -> str:
-    """One bar for each label. A value that is not finite has none."""
+    """Return an SVG with one bar for each label. A value that is not finite gets no bar."""
     axes = _new_axes(labels, x_label)
     heights = [value if math.isfinite(value) else 0.0 for value in values]
     axes.bar(range(len(labels)), heights, color=_COLOURS[0])
@@ -25,7 +25,7 @@ def bar_chart(labels: Sequence[str], values: Sequence[float], x_label: str) -> s
 def share_chart(
     labels: Sequence[str], series: Mapping[str, Sequence[float | None]], x_label: str
 ) -> str:
-    """One line for each series of shares. None leaves a point out."""
+    """Return an SVG with one line for each series of fractions. None leaves a point out."""
     axes = _new_axes(labels, x_label)
     for (name, shares), colour in zip(series.items(), _COLOURS, strict=False):
         known = {index: share for index, share in enumerate(shares) if share is not None}
@@ -39,8 +39,8 @@ def _new_axes(labels: Sequence[str], x_label: str) -> "Axes":
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=_INCHES, layout="constrained").subplots()
-    every = max(math.ceil(len(labels) / _MOST_LABELS), 1)
-    axes.set_xticks(range(0, len(labels), every), labels[::every])
+    stride = max(math.ceil(len(labels) / _MAX_LABELS), 1)
+    axes.set_xticks(range(0, len(labels), stride), labels[::stride])
     axes.set_xlabel(x_label, fontsize=8)
     axes.tick_params(length=0, labelsize=8)
     axes.spines[:].set_visible(False)
@@ -50,7 +50,7 @@ def _new_axes(labels: Sequence[str], x_label: str) -> "Axes":
 
 
 def _svg(axes: "Axes") -> str:
-    """The chart as an `<svg>` element. Its text stays text, and equal charts give equal bytes."""
+    """Return the chart as an `<svg>` element, with selectable text and reproducible bytes."""
     import matplotlib
 
     axes.set_ylim(bottom=0)

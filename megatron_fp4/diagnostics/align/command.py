@@ -1,4 +1,4 @@
-"""The `align` command: from a config to a report folder."""
+"""Run the `align` command and write its report folder."""
 
 import json
 from contextlib import ExitStack
@@ -23,10 +23,14 @@ JSON_REPORT, HTML_REPORT = "report.json", "report.html"
 def align(
     config: Config, folder: Path, input: Path | None = None, switch: Switch | None = None
 ) -> Report:
-    """The verdict comes from a run without taps. A second run, with them, only locates."""
+    """Compare sampler and learner, and write the report into `folder`. Every rank must call this.
+
+    The verdict comes from a run without taps. A second run with taps only locates the difference.
+    With `input`, the rollouts of that file take the place of our sampler's.
+    """
     source = find_model(config.model)
     if switch is not None:
-        switch.layers(config.precision, source.architecture)
+        switch.layers(config.precision, source.architecture)  # Refuse a bad one before loading.
     given = read_engine_rows(input, source.architecture) if input else []
     for name in (JSON_REPORT, HTML_REPORT):
         check_writable(folder / name)
@@ -34,7 +38,7 @@ def align(
     with ExitStack() as stack:
         requests, play = ([], None) if input else stack.enter_context(first_step(config, source))
         policy = load_policy(source, config, trainable=False)
-        aligner = Aligner(policy, config, source.eos_ids, switch, play)
+        aligner = Aligner(policy, config, source.eos_ids, switch, play, source.tokenizer)
         comparison = aligner.compare(given or aligner.sample(requests))
         if given:
             trace = None if comparison.equal else aligner.trace_prompts(given)
@@ -45,7 +49,7 @@ def align(
     if world.rank() == 0:
         _write(folder / JSON_REPORT, json.dumps(report.as_json(), indent=1) + "\n")
         _write(folder / HTML_REPORT, render_page(report, source.tokenizer))
-    # When one rank exits with an error, torchrun ends the others, so all wait for the files.
+    # When one rank exits with an error, torchrun ends the others, so all wait for the report.
     world.barrier()
     return report
 

@@ -1,4 +1,4 @@
-"""Compare the sampler's taps with the learner's, layer by layer."""
+"""Compare what the taps recorded in the sampler and in the learner, layer by layer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,8 @@ from megatron_fp4.parallel import world
 
 @dataclass(frozen=True)
 class Count:
+    """How many of the `compared` items differ."""
+
     differing: int
     compared: int
 
@@ -22,7 +24,13 @@ class Count:
 
 @dataclass(frozen=True)
 class LayerDivergence:
-    """`operators` counts the output rows of the layer's roles. A route is a set of experts."""
+    """How much one layer's outputs differ between the sampler and the learner.
+
+    operators: for each operator role, the output rows that were compared and that differ.
+    flipped_codes, flipped_scales: the fractions of the FP4 codes and block scales of the experts'
+        inputs that differ. They are None if the layer quantises no activations.
+    flipped_routes: the fraction of tokens whose set of experts differs, or None with no router.
+    """
 
     layer: int
     operators: dict[str, Count]
@@ -40,7 +48,7 @@ class LayerDivergence:
 
 @dataclass(frozen=True)
 class Location:
-    """`layer` is None for the head: the last norm, the logits and the log-softmax."""
+    """An operator in a layer. `layer` is None for the final norm, logits and log-softmax."""
 
     layer: int | None
     operator: str
@@ -49,7 +57,7 @@ class Location:
 def compare_layers(
     sampler: dict[int, LayerRecord], learner: dict[int, LayerRecord], layers: int
 ) -> list[LayerDivergence]:
-    """Every rank passes its own records, and gets the whole model's result."""
+    """Compare all layers. Every rank passes its own records and gets the whole model's result."""
     return [
         _compare(layer, *(_gather(side.pop(layer, {})) for side in (sampler, learner)))
         for layer in range(layers)
@@ -57,7 +65,7 @@ def compare_layers(
 
 
 def first_difference(layers: list[LayerDivergence]) -> Location | None:
-    """All that ran before it was equal for every token, so it is a cause and not a consequence."""
+    """Return the first operator that differs. Its inputs were equal, so it is a cause."""
     for layer in layers:
         for role, count in layer.operators.items():
             if count.differing:
@@ -69,6 +77,7 @@ _Tables = dict[tuple[str, str], Chunk]
 
 
 def _gather(record: LayerRecord) -> _Tables:
+    """Concatenate all ranks' records of one layer."""
     chunks: LayerRecord = {}
     for part in world.gather(dict(record)):
         for name, more in part.items():
@@ -94,7 +103,7 @@ def _compare(layer: int, sampler: _Tables, learner: _Tables) -> LayerDivergence:
 
 
 def _count_rows(sampler: Chunk, learner: Chunk) -> Count:
-    """A token may have run several times on a side. It is equal if all its runs are."""
+    """Compare digests by key. A token may run more than once, and all its runs must agree."""
     shared = np.intersect1d(sampler[0], learner[0])
     keys, digests = (np.concatenate(pair) for pair in zip(sampler, learner, strict=True))
     _, first, same_key = np.unique(keys, return_index=True, return_inverse=True)
@@ -103,10 +112,11 @@ def _count_rows(sampler: Chunk, learner: Chunk) -> Count:
 
 
 def _xor(sampler: Chunk, learner: Chunk) -> NDArray[Any]:
-    """The bits that differ, in the rows that both sides have."""
+    """Return the XOR of the two sides' values, for the keys that both have."""
     _, ours, theirs = np.intersect1d(sampler[0], learner[0], return_indices=True)
     return sampler[1][ours] ^ learner[1][theirs]
 
 
 def _share(flips: list[NDArray[Any]]) -> float | None:
+    """Return the fraction of nonzero elements in `flips`, or None if it is empty."""
     return Count(sum(int(np.count_nonzero(f)) for f in flips), sum(f.size for f in flips)).share

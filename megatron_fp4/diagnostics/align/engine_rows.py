@@ -1,4 +1,4 @@
-"""Read rollouts with log-probs, in the forms in which this project, vLLM and SGLang give them."""
+"""Read rollouts with log-probs from a JSONL file written by this project, vLLM or SGLang."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,35 +9,35 @@ import numpy as np
 from megatron_fp4.data import read_jsonl
 from megatron_fp4.errors import UserError
 from megatron_fp4.families.architecture import Architecture
-from megatron_fp4.rollouts.files import MOST_ROW_BYTES, check_tokens, read_mask
+from megatron_fp4.rollouts.files import MAX_ROW_BYTES, check_tokens, read_mask
 from megatron_fp4.rollouts.record import Rollout
 
-_FIX = (
+_FORMAT_HINT = (
     "Give each row prompt_ids, response_ids and one number in logprobs for each response token; "
     "docs/diagnostics.md lists the forms of vLLM and SGLang."
 )
 
 
 def read_engine_rows(path: Path, model: Architecture) -> list[Rollout]:
-    """The responses that have tokens, of which there is at least one."""
+    """Return the file's rollouts that have sampled tokens. Refuse a file that has none."""
     rollouts = []
-    for line, row in read_jsonl(path, MOST_ROW_BYTES):
+    for line, row in read_jsonl(path, MAX_ROW_BYTES):
         where = f"{path}, line {line}"
         try:
             responses = list(_responses(row))
         except KeyError as error:
-            raise UserError(f"{where} has no {error}. {_FIX}") from None
+            raise UserError(f"{where} has no {error}. {_FORMAT_HINT}") from None
         except (AttributeError, IndexError, TypeError, ValueError):
-            raise UserError(f"{where} is not a rollout with log-probs. {_FIX}") from None
+            raise UserError(f"{where} is not a rollout with log-probs. {_FORMAT_HINT}") from None
         rollouts += [_rollout(row, *response, model, where) for response in responses]
     rollouts = [rollout for rollout in rollouts if rollout.sampled_tokens]
     if not rollouts:
-        raise UserError(f"{path} holds no response tokens. {_FIX}")
+        raise UserError(f"{path} holds no response tokens. {_FORMAT_HINT}")
     return rollouts
 
 
 def _responses(row: dict[str, Any]) -> Iterator[tuple[list[Any], list[Any], list[Any]]]:
-    """The prompt ids, response ids and log-probs of each response in `row`."""
+    """Yield the prompt ids, response ids and log-probs of each response in `row`."""
     if "meta_info" in row:  # SGLang: [log-prob, id, text] for each token.
         info = row["meta_info"]
         prompt, tokens = row.get("prompt_ids") or row["input_ids"], info["output_token_logprobs"]
@@ -54,7 +54,7 @@ def _responses(row: dict[str, Any]) -> Iterator[tuple[list[Any], list[Any], list
 
 
 def _vllm_logprobs(logprobs: Any, ids: list[int]) -> list[Any]:
-    if isinstance(logprobs, dict):  # The server's completions, or its chat completions.
+    if isinstance(logprobs, dict):  # From the completions or chat completions API.
         if "token_logprobs" in logprobs:
             return list(logprobs["token_logprobs"])
         return [token["logprob"] for token in logprobs["content"]]
@@ -76,7 +76,7 @@ def _rollout(
     numbers = sum(type(value) in (int, float) for value in logprobs)
     if not numbers == len(logprobs) == len(response):
         raise UserError(
-            f"{where} has {len(response)} response tokens and {numbers} log-probs. {_FIX}"
+            f"{where} has {len(response)} response tokens and {numbers} log-probs. {_FORMAT_HINT}"
         )
     mask = read_mask(row, len(response), where)
     return Rollout(prompt, response, np.array(logprobs, np.float64), response_mask=mask)

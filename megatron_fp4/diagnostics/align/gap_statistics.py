@@ -13,12 +13,12 @@ from megatron_fp4.rollouts.record import Rollout
 _POSITION_BINS = 16
 _DECADES = range(-7, 2)
 # Keeps the KL estimate finite when a file's log-probs have nothing to do with the model.
-_MOST_LOG_RATIO = 80.0
+_MAX_LOG_RATIO = 80.0
 
 
 @dataclass(frozen=True)
 class PositionBin:
-    """Response positions `first` to `last`, counted from 0."""
+    """The mean absolute gap at response positions `first` to `last`, counted from 0."""
 
     first: int
     last: int
@@ -28,11 +28,14 @@ class PositionBin:
 
 @dataclass(frozen=True)
 class Gap:
-    """A gap that is not finite counts as differing and as past the clip, and in nothing else.
+    """The distribution of the gap over sampled tokens.
 
-    kl: the k3 estimate of KL(sampler, learner).
+    A gap that is not finite counts in `differing`, `not_finite` and `past_clip`, and is left out of
+    the other statistics.
+
+    kl: the k3 estimate of KL(sampler ‖ learner).
     past_clip: the share of tokens whose importance ratio the gap alone puts outside the clip range.
-    by_size: the tokens whose absolute gap is 0, and those in each power of ten.
+    by_size: a histogram of the absolute gap, with a bin for 0 and one for each power of ten.
     """
 
     tokens: int
@@ -50,44 +53,40 @@ class Gap:
 
 
 def measure_gap(
-    rollouts: Sequence[Rollout], learned: Sequence[ArrayLike], algorithm: AlgorithmConfig
+    rollouts: Sequence[Rollout], learner_logprobs: Sequence[ArrayLike], algorithm: AlgorithmConfig
 ) -> Gap:
-    every = logprob_gaps(rollouts, learned)
+    all_gaps = logprob_gaps(rollouts, learner_logprobs)
     positions = np.concatenate([np.flatnonzero(rollout.response_mask) for rollout in rollouts])
-    is_finite = np.isfinite(every)
-    gaps = every[is_finite] if is_finite.any() else np.zeros(1)
-    sizes, bounded = np.abs(gaps), gaps.clip(max=_MOST_LOG_RATIO)
-    ratios = np.exp(every.clip(max=_MOST_LOG_RATIO))
+    is_finite = np.isfinite(all_gaps)
+    gaps = all_gaps[is_finite] if is_finite.any() else np.zeros(1)
+    abs_gaps, bounded = np.abs(gaps), gaps.clip(max=_MAX_LOG_RATIO)
+    ratios = np.exp(all_gaps.clip(max=_MAX_LOG_RATIO))
     is_inside = (ratios >= 1 - algorithm.clip_low) & (ratios <= 1 + algorithm.clip_high)
     return Gap(
-        tokens=len(every),
-        differing=int(np.count_nonzero(every)),
+        tokens=len(all_gaps),
+        differing=int(np.count_nonzero(all_gaps)),
         not_finite=int((~is_finite).sum()),
         mean=float(gaps.mean()),
-        mean_abs=float(sizes.mean()),
-        p99_abs=float(np.quantile(sizes, 0.99)),
-        p999_abs=float(np.quantile(sizes, 0.999)),
-        max_abs=float(sizes.max()),
+        mean_abs=float(abs_gaps.mean()),
+        p99_abs=float(np.quantile(abs_gaps, 0.99)),
+        p999_abs=float(np.quantile(abs_gaps, 0.999)),
+        max_abs=float(abs_gaps.max()),
         kl=float((np.expm1(bounded) - bounded).mean()),
         past_clip=float(1 - (is_inside & is_finite).mean()),
-        by_position=_by_position(positions[is_finite], np.abs(every[is_finite])),
-        by_size=_by_size(np.abs(every[is_finite])),
+        by_position=_by_position(positions[is_finite], np.abs(all_gaps[is_finite])),
+        by_size=_by_size(np.abs(all_gaps[is_finite])),
     )
 
 
-def _by_position(positions: NDArray[np.int64], sizes: NDArray[np.float64]) -> list[PositionBin]:
+def _by_position(positions: NDArray[np.int64], abs_gaps: NDArray[np.float64]) -> list[PositionBin]:
     width = int(positions.max(initial=0)) // _POSITION_BINS + 1
-    members = (positions // width == index for index in np.unique(positions // width))
-    return [
-        PositionBin(
-            int(positions[m].min()), int(positions[m].max()), int(m.sum()), float(sizes[m].mean())
-        )
-        for m in members
-    ]
+    masks = (positions // width == index for index in np.unique(positions // width))
+    bins = ((positions[mask], abs_gaps[mask]) for mask in masks)
+    return [PositionBin(int(at.min()), int(at.max()), len(at), float(g.mean())) for at, g in bins]
 
 
-def _by_size(sizes: NDArray[np.float64]) -> dict[str, int]:
-    """The first and the last power of ten also take all that lies beyond them."""
-    decades = np.floor(np.log10(sizes[sizes > 0])).clip(_DECADES[0], _DECADES[-1])
+def _by_size(abs_gaps: NDArray[np.float64]) -> dict[str, int]:
+    """Count gaps by power of ten. The first and last bins also take everything beyond them."""
+    decades = np.floor(np.log10(abs_gaps[abs_gaps > 0])).clip(_DECADES[0], _DECADES[-1])
     counts = {f"1e{decade}": int((decades == decade).sum()) for decade in _DECADES}
-    return {"0": int((sizes == 0).sum()), **counts}
+    return {"0": int((abs_gaps == 0).sum()), **counts}

@@ -1,10 +1,10 @@
-"""The report as one HTML page. Every string from a model, a file or a config is escaped."""
+"""Render the report as one HTML page. Every string from a model, file or config is escaped."""
 
 from html import escape
 
 import numpy as np
 
-from megatron_fp4.data import Tokenizer
+from megatron_fp4.chat import Tokenizer
 from megatron_fp4.diagnostics.align.aligner import Comparison, Trace
 from megatron_fp4.diagnostics.align.charts import bar_chart, share_chart
 from megatron_fp4.diagnostics.align.divergence import Location
@@ -39,22 +39,24 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f7f8fa; paddi
 
 
 def render_page(report: Report, tokenizer: Tokenizer) -> str:
-    """The whole page, which loads no other file and runs no script."""
+    """Return the whole page, which loads no other file and runs no script."""
     gap = report.comparison.gap
     trace = report.trace
-    positions = [str(span.first) for span in gap.by_position]
+    positions = [str(bin_.first) for bin_ in gap.by_position]
     charts = {
         "Tokens by size of gap": bar_chart(
-            list(gap.by_size), list(gap.by_size.values()), "|gap| in nats, from"
+            list(gap.by_size), list(gap.by_size.values()), "|gap| in nats, lower edge of the bin"
         ),
         "Mean |gap| by position": bar_chart(
-            positions, [span.mean_abs for span in gap.by_position], "response token"
+            positions, [bin_.mean_abs for bin_ in gap.by_position], "response token"
         ),
     }
     if trace is not None:
         flips = [layer.flips() for layer in trace.layers]
         series = {name: [shares[name] for shares in flips] for name in flips[0]}
-        charts["Flips by layer"] = share_chart([str(i) for i in range(len(flips))], series, "layer")
+        charts["Codes, scales and routes that differ"] = share_chart(
+            [str(i) for i in range(len(flips))], series, "layer"
+        )
     sections = [
         f'<header class="{"equal" if report.comparison.equal else "different"}">'
         f"<h1>{escape(report.verdict())}</h1><p>{escape(report.finding())}</p></header>",
@@ -64,7 +66,7 @@ def render_page(report: Report, tokenizer: Tokenizer) -> str:
         *(f"<section><h2>{title}</h2>{chart}</section>" for title, chart in charts.items()),
         "</div>",
         _operator_grid(trace) if trace else "",
-        "<h2>The responses with the largest gaps. Point at a token for its gap.</h2>",
+        "<h2>The responses with the largest gaps. Hover over a token to see its gap.</h2>",
         *(
             _response(report.comparison, index, tokenizer)
             for index in report.comparison.worst_first()[:_SHOWN_RESPONSES]
@@ -79,6 +81,7 @@ def _definitions(items: dict[str, str], kind: str) -> str:
 
 
 def _operator_grid(trace: Trace) -> str:
+    """Return a table with a row for each operator and a column for each layer."""
     rows = ["<tr><th>layer</th>" + "".join(f"<th>{layer.layer}</th>" for layer in trace.layers)]
     for role in (role for role in ROLES if any(role in layer.operators for layer in trace.layers)):
         cells = []
@@ -102,9 +105,10 @@ def _operator_grid(trace: Trace) -> str:
 
 
 def _response(comparison: Comparison, index: int, tokenizer: Tokenizer) -> str:
+    """Return a prompt and its response, with each token shaded by its gap."""
     rollout = comparison.rollouts[index]
     gaps = np.zeros(len(rollout.response_ids))
-    gaps[rollout.response_mask] = logprob_gaps([rollout], [comparison.learned[index]])
+    gaps[rollout.response_mask] = logprob_gaps([rollout], [comparison.learner_logprobs[index]])
     tokens = (
         f'<span {_shade(abs(gap))} title="token {id_}, gap {gap:+.3g}">'
         f"{escape(tokenizer.decode([id_]) or '∎')}</span>"
@@ -115,7 +119,7 @@ def _response(comparison: Comparison, index: int, tokenizer: Tokenizer) -> str:
 
 
 def _shade(amount: float) -> str:
-    """A background attribute. Any difference shows, and 1 or more, or NaN, is the darkest."""
+    """Return a background style. Any nonzero amount is visible, and 1 or NaN is the darkest."""
     if amount == 0:
         return ""
     return f'style="background:rgba(214,69,51,{0.12 + 0.55 * min(1.0, amount):.2f})"'

@@ -1,4 +1,4 @@
-"""What `align` found, in words and as JSON."""
+"""Put the result of `align` into sentences, tables and JSON."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +12,11 @@ from megatron_fp4.diagnostics.text import percent, table
 
 @dataclass(frozen=True)
 class Report:
-    """With an `input` file, `comparison` is of its rows and `trace` of our sampler's own."""
+    """The result of `align`.
+
+    With an `input` file, `comparison` is about the file's rollouts, and `trace` is about our own
+    sampler on the same prompts. `trace` is None if the file's log-probs equal the learner's.
+    """
 
     config: Config
     kernels: str
@@ -33,8 +37,9 @@ class Report:
         )
 
     def finding(self) -> str:
+        """Say where the first difference is, or what it means that the taps found none."""
         if self.trace is None:
-            return "There is nothing to locate."
+            return "There is no difference to locate."
         first = self.trace.first_difference
         if first is not None:
             place = f"layer {first.layer}, operator {first.operator}"
@@ -50,8 +55,8 @@ class Report:
                 "another engine, device, recipe, temperature or checkpoint."
             )
         return (
-            f"{equal} The taps run without CUDA graphs, so try rollout.cuda_graphs=false; "
-            "if the gap stays, it does not repeat from run to run."
+            f"{equal} The taps run without CUDA graphs, so try rollout.cuda_graphs=false. "
+            "If the gap remains, its cause is nondeterministic."
         )
 
     def setup(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Record what every operator gives for the watched tokens, in little memory."""
+"""Record every operator's output for the tapped tokens, in bounded memory."""
 
 import functools
 from collections import defaultdict
@@ -12,38 +12,41 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megatron_fp4.diagnostics.align.prefixes import UNWATCHED, Prefixes
+from megatron_fp4.diagnostics.align.prefixes import UNTAPPED, Prefixes
+from megatron_fp4.model.forward_context import ForwardContext
 from megatron_fp4.model.hooks import before_forward, observed
 from megatron_fp4.model.operators import Operators
 from megatron_fp4.model.policy import Policy
-from megatron_fp4.model.token_layout import TokenLayout
 from megatron_fp4.parallel.tensor import own_tokens
 from megatron_fp4_kernels.formats.nvfp4 import Quantized
 from megatron_fp4_kernels.moe.grouping import Grouping
 from megatron_fp4_kernels.runtime.sizes import cdiv
 
 ROLES = tuple(field.name for field in fields(Operators))
+# An output row of these roles is one token's heads on this TP rank.
 _BY_HEAD = (
     "qkv", "qk_norm", "rope", "attention", "convolution", "delta_gates", "delta_rule",
     "gate_projection", "output_gate",
 )  # fmt: skip
+# An output row of these roles is one (token, expert) pair. For other roles it is a whole token.
 _BY_EXPERT = ("gate_up", "activation", "down")
-# A row's key is its token's number, then its expert or its share of the heads in these low bits.
+# A row's key is its token's number, with its expert or its TP rank in this many low bits.
 _PART_BITS = 20
-_MOST_CODE_BYTES = 1 << 27
+_MAX_CODE_BYTES = 1 << 27
 _DIGEST_BYTES_AT_ONCE = 1 << 24
 
-# Keys [rows], and for each a row of values.
+# The keys [rows] and values [rows, ...] that one call of an operator recorded.
 Chunk = tuple[NDArray[np.int64], NDArray[Any]]
-# By what is kept (digests, routes, codes or scales) and by role.
+# Keyed by the kind of value ("digests", "routes", "codes" or "scales") and by role.
 LayerRecord = dict[tuple[str, str], list[Chunk]]
 
 
 @contextmanager
 def tapped(policy: Policy, prefixes: Prefixes) -> Iterator[dict[int, LayerRecord]]:
-    """Yields this rank's record of each layer. The taps wait for the host, so graphs must be off.
+    """Tap every operator within the block, and yield this rank's records by layer.
 
-    Every output row is kept as a 64-bit digest. Codes and scales are kept for evenly spaced tokens.
+    Every output row is kept as a 64-bit digest. FP4 codes and scales are kept for an evenly spaced
+    sample of tokens. The taps synchronise with the host, so CUDA graphs must be off.
     """
     taps = _Taps(policy, prefixes)
     with ExitStack() as stack:
@@ -62,36 +65,39 @@ class _Taps:
         values = architecture.layers * (
             architecture.hidden_size + architecture.top_k * architecture.expert_width
         )
-        self.code_stride = max(cdiv(len(prefixes) * values, 2 * _MOST_CODE_BYTES), 1)
+        self.code_stride = max(cdiv(len(prefixes) * values, 2 * _MAX_CODE_BYTES), 1)
 
-    def identify(self, tokens: Tensor, layout: TokenLayout) -> None:
-        self.numbers = torch.tensor(self.prefixes.identify(tokens, layout), device=tokens.device)
+    def identify(self, tokens: Tensor, context: ForwardContext) -> None:
+        """Number the tokens of the forward that is about to run."""
+        self.moe = context.moe
+        self.numbers = torch.tensor(self.prefixes.identify(tokens, context), device=tokens.device)
 
     def record(self, layer: int, role: str, output: Any, *arguments: Any) -> None:
-        numbers, parts = self._identities(layer, role, arguments[-1])
-        rows = (numbers != UNWATCHED).nonzero()[:, 0]
+        """Record the tapped tokens' rows of one operator's `output`."""
+        numbers, parts = self._row_keys(layer, role, arguments[-1])
+        rows = (numbers != UNTAPPED).nonzero()[:, 0]
         keys = numbers << _PART_BITS | parts
         if role == "down" and (targets := arguments[-1].targets) is not None:
-            output = output[torch.where(numbers != UNWATCHED, targets, 0)]
+            output = output[torch.where(numbers != UNTAPPED, targets, 0)]
 
         def keep(what: str, rows: Tensor, values: Tensor) -> None:
             self.records[layer][what, role].append((keys[rows].cpu().numpy(), values.cpu().numpy()))
 
         if role == "top_k":
-            self._follow_tokens(layer, numbers, output[1])
+            self._dispatch_numbers(layer, numbers, output[1])
             keep("routes", rows, output[1][rows].sort().values)
         if role == "expert_input" and self.policy.architecture.is_dense:
-            self.arrived = numbers
+            self.received = numbers
         if isinstance(output, Quantized):
             output = output.codes, output.scales.view(torch.uint8), output.global_scale
-            spaced = rows[numbers[rows] % self.code_stride == 0]
-            keep("codes", spaced, output[0][spaced])
-            keep("scales", spaced, output[1][spaced])
+            sampled = rows[numbers[rows] % self.code_stride == 0]
+            keep("codes", sampled, output[0][sampled])
+            keep("scales", sampled, output[1][sampled])
         tensors = output if isinstance(output, tuple) else (output,)
         keep("digests", rows, torch.stack([_digest(t.detach()[rows]) for t in tensors]).sum(0))
 
-    def _identities(self, layer: int, role: str, last_argument: Any) -> tuple[Tensor, Tensor | int]:
-        """The token of each output row, and which part of that token's result the row is."""
+    def _row_keys(self, layer: int, role: str, last_argument: Any) -> tuple[Tensor, Tensor | int]:
+        """Return each output row's token number [rows], and its expert, its TP rank or 0."""
         if role in _BY_HEAD:
             return self.numbers, self.policy.pg_collection.tp.rank()
         if role not in _BY_EXPERT:
@@ -99,23 +105,23 @@ class _Taps:
         grouping: Grouping = last_argument
         rows = torch.arange(grouping.rows, dtype=torch.int32, device=grouping.offsets.device)
         experts = torch.searchsorted(grouping.offsets, rows, right=True) - 1
-        numbers = torch.where(rows < grouping.offsets[-1], self.arrived[grouping.tokens], UNWATCHED)
-        shard = self.policy.moe_blocks[layer].shard
-        return numbers, experts + shard.network.transport.rank * shard.experts
+        numbers = torch.where(rows < grouping.offsets[-1], self.received[grouping.tokens], UNTAPPED)
+        first_expert = self.moe.dispatcher.transport.rank * self.moe.weights[layer].experts
+        return numbers, first_expert + experts
 
-    def _follow_tokens(self, layer: int, numbers: Tensor, expert_ids: Tensor) -> None:
-        """Send the tokens' numbers the way that the tokens are about to go."""
-        shard = self.policy.moe_blocks[layer].shard
-        _, arrived = shard.network.dispatch(numbers[:, None], expert_ids, shard.experts)
-        assert isinstance(arrived, Tensor)
-        self.arrived = arrived[:, 0]
+    def _dispatch_numbers(self, layer: int, numbers: Tensor, expert_ids: Tensor) -> None:
+        """Dispatch the tokens' numbers as the tokens will be, to identify the received rows."""
+        exchange = self.moe.dispatcher.new_exchange()
+        received = exchange.dispatch(numbers[:, None], expert_ids, self.moe.weights[layer].experts)
+        assert isinstance(received, Tensor)
+        self.received = received[:, 0]
 
 
 def _digest(values: Tensor) -> Tensor:
-    """A random linear form of each row's bytes, modulo 2**64: [rows] int64."""
+    """Hash each row's bytes by a random linear form modulo 2**64. Returns [rows] int64."""
     if not len(values):
         return values.new_empty(0, dtype=torch.int64)
-    # Adding zero turns -0 into 0. No later operator can tell them apart.
+    # Adding zero turns -0 into 0, since no later operator can tell the two apart.
     data = (values + 0).reshape(len(values), -1).contiguous().view(torch.uint8)
     factors = _factors(data.shape[1], data.device)
     blocks = data.split(max(_DIGEST_BYTES_AT_ONCE // data.shape[1], 1))

@@ -1,1 +1,1 @@
-"""The `doctor` command, which says whether a config is ready for NVFP4."""
+"""The `doctor` command, which reports whether a config and a machine are ready for NVFP4."""

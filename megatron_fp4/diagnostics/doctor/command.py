@@ -1,4 +1,4 @@
-"""The `doctor` command: is this config, on this machine, ready for NVFP4, and is it worth it?"""
+"""Answer `doctor`'s questions: does this config run correctly here, and what does NVFP4 gain?"""
 
 import math
 import textwrap
@@ -25,14 +25,17 @@ _LINE_WIDTH = 96
 
 
 def examine(config: Config, run: Path | None = None) -> str:
-    """Samples and scores one training step's batch. The times are of `run`, or of run.dir."""
+    """Sample and score one training step's batch, and return the questions with their answers.
+
+    The time by phase comes from the folder `run`, or from `run.dir` if that holds a run.
+    """
     seconds = time_split(run or config.run.dir)
     if run and seconds is None:
         raise UserError(f"{run} has no timed GRPO step. Give --run the run.dir of a `train` run.")
     source = find_model(config.model)
     with first_step(config, source) as (requests, play):
         policy = load_policy(source, config, trainable=False)
-        aligner = Aligner(policy, config, source.eos_ids, play=play)
+        aligner = Aligner(policy, config, source.eos_ids, play=play, tokenizer=source.tokenizer)
         measured = aligner.compare(aligner.sample(requests))
     answers = {
         "Is the algorithm sensitive to the gap?": _sensitivity(config, measured.gap),
@@ -59,7 +62,12 @@ def _sensitivity(config: Config, gap: Gap) -> str:
         "grpo": f"a token whose gap is outside {bounds} can lose its gradient",
         "gspo": f"a response whose mean gap is outside {bounds} can lose its gradient",
         "cispo": f"the gap reweights each token's gradient, by a ratio clipped to {bounds}",
-    }[algorithm.loss]
+    }.get(algorithm.loss)
+    if effect is None:
+        return (
+            f"That depends on how {algorithm.loss} uses old_logprobs, which are the sampler's. "
+            f"Here {percent(gap.past_clip)} of the tokens have a gap outside {bounds}."
+        )
     return (
         f"Yes. The {algorithm.loss} loss divides by the sampler's probabilities, so {effect}. "
         f"Here {percent(gap.past_clip)} of the tokens are outside that range."
@@ -72,13 +80,14 @@ def _work(config: Config, model: Architecture, measured: Comparison) -> str:
     context = round(fmean(len(r.prompt_ids) + len(r.response_ids) / 2 for r in rollouts))
     share = expert_share(model, config.precision, batch, context)
     answer = (
-        f"{percent(share.compute)} of the compute, and in BF16 {percent(share.bf16_bytes)} of the "
-        f"bytes that a decode step reads for {batch} sequences of {context} tokens."
+        f"The experts do {percent(share.compute)} of the multiplications. In BF16 they are "
+        f"{percent(share.bf16_bytes)} of the bytes that a decode step reads for {batch} sequences "
+        f"of {context} tokens."
     )
     if share.bytes_saved:
         answer += (
             f" Under {config.precision.recipe} they are {percent(share.recipe_bytes)} of the "
-            f"bytes, and the step reads {percent(share.bytes_saved)} less."
+            f"bytes, and the step reads {percent(share.bytes_saved)} fewer bytes."
         )
     return answer
 
@@ -86,9 +95,9 @@ def _work(config: Config, model: Architecture, measured: Comparison) -> str:
 def _alignment(config: Config, gap: Gap) -> str:
     if not gap.differing:
         return f"Yes. All {gap.tokens:,} sampled log-probs equal the learner's, bit for bit."
-    advice = "`megatron-fp4 align` names the operator."
+    advice = "`megatron-fp4 align` finds the first operator that differs."
     if not config.precision.aligned:
-        advice = f"{config.precision.recipe} is not meant to be; nvfp4 is."
+        advice = f"{config.precision.recipe} is unaligned by design. Use precision.recipe=nvfp4."
     return (
         f"No. {gap.differing:,} of {gap.tokens:,} log-probs differ, by {gap.mean_abs:.3g} on "
         f"average and by up to {gap.max_abs:.3g}. {advice}"
@@ -98,7 +107,7 @@ def _alignment(config: Config, gap: Gap) -> str:
 def _hardware() -> str:
     device = world.device()
     if device.type != "cuda":
-        return "No. There is no GPU, so the reference operators run: right, but slow."
+        return "No. There is no GPU, so the slow reference operators run on the CPU."
     card = torch.cuda.get_device_name(device)
     if kernel_path(device) is KernelPath.FP4_CORES:
         return f"Yes. The {card} has FP4 tensor cores, and they passed the start-up check."
@@ -106,6 +115,6 @@ def _hardware() -> str:
     if torch.cuda.get_device_capability(device) in FP4_CAPABILITIES:
         reason = f"The FP4 kernels failed their start-up check on this {card}"
     return (
-        f"No. {reason}, so BF16 tensor cores form the same products. "
-        "FP4 saves memory and decode bytes here, but no arithmetic."
+        f"No. {reason}, so BF16 tensor cores compute the same products. "
+        "FP4 saves memory and bandwidth here, but no arithmetic."
     )

@@ -1,4 +1,4 @@
-"""The part of `doctor` that a user can send us: the software, the card and the kernels' check."""
+"""The part of `doctor` to attach to a bug report: software, GPU and the kernels' self-check."""
 
 import os
 import platform
@@ -21,7 +21,7 @@ from megatron_fp4_kernels.runtime.kernel_path import KernelPath, kernel_path
 _PACKAGES = (
     "megatron-fp4", "megatron-core", "torch", "triton", "transformers", "transformer-engine", "apex"
 )  # fmt: skip
-# Only settings that are known to hold no secret.
+# The report shows only these environment variables, which are known to hold no secret.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_GRAPH_REGISTER", "NCCL_SOCKET_IFNAME",
     "NVIDIA_PYTORCH_VERSION", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF",
@@ -31,7 +31,7 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def machine_report(config: Config) -> str:
-    """It is whole even where a run would be refused, since that is when it is needed."""
+    """Return the report. If a run would be refused, the reason becomes its last section."""
     sections = {"Software": list(_software())}
     try:
         model = find_model(config.model).architecture
@@ -70,7 +70,7 @@ def _hardware() -> Iterator[str]:
 
 
 def _checks(model: Architecture) -> dict[str, list[str]]:
-    """Each kernel path that this card could take, and each operator's error or fault on it."""
+    """Run the self-check on each kernel path that this GPU supports, and list the results."""
     paths = {
         KernelPath.REFERENCE: [],
         KernelPath.BF16_CORES: [KernelPath.BF16_CORES],

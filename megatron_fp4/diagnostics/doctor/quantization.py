@@ -1,4 +1,4 @@
-"""What NVFP4 costs a model: each layer's error, and the whole model's KL from BF16."""
+"""Measure what NVFP4 costs a model: each layer's error, and the whole model's KL from BF16."""
 
 import gc
 import math
@@ -34,8 +34,10 @@ _LOGIT_ROWS_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class QuantizationReport:
-    """errors: for each layer and tensor, the norm of its NVFP4 error over its own norm.
-    kl: KL(BF16, recipe) over the whole vocabulary, in nats, as a mean over `tokens`.
+    """The result of `doctor --quantization`.
+
+    errors: for each layer and tensor, the norm of the NVFP4 error divided by the tensor's norm.
+    kl: KL(BF16 ‖ recipe) over the whole vocabulary, in nats, averaged over `tokens` tokens.
     """
 
     recipe: str
@@ -52,18 +54,18 @@ class QuantizationReport:
             f"Relative error of NVFP4 against BF16\n{table(['layer', *_TENSORS], rows)}\n\n"
             f"KL from BF16 under {self.recipe}: {self.kl:.3g} nats, on {self.tokens:,} tokens "
             "that the BF16 model sampled.\nprecision.bf16_first_layers and "
-            "precision.bf16_last_layers keep layers in BF16, and this KL follows them."
+            "precision.bf16_last_layers keep layers in BF16. This KL includes their effect."
         )
 
 
 def quantization_report(config: Config) -> QuantizationReport:
-    """The errors are those of the BF16 model's tensors, so no layer inherits another's."""
+    """Measure the errors on the BF16 model's own tensors, so that no layer inherits another's."""
     if not RECIPES[config.precision.recipe].fp4_weights:
         raise UserError("The bf16 recipe quantises nothing. Set precision.recipe=nvfp4.")
     source = find_model(config.model)
     source.architecture.check(config.precision)
     rollouts, errors, hidden_states = _run_in_bf16(config, source)
-    gc.collect()  # Only one of the two models has to fit.
+    gc.collect()  # Free the BF16 model, so that only one model is in memory at a time.
     policy = load_policy(source, config, trainable=False)
     total = 0.0
 
@@ -83,11 +85,11 @@ def quantization_report(config: Config) -> QuantizationReport:
 def _run_in_bf16(
     config: Config, source: ModelSource
 ) -> tuple[list[Rollout], list[dict[str, float]], list[Tensor]]:
-    """Its responses, each layer's errors, and the last hidden state of each micro-batch."""
+    """Return the BF16 model's rollouts, each layer's errors, and each micro-batch's last states."""
     config = config.model_copy(update={"precision": PrecisionConfig(recipe="bf16")})
     with first_step(config, source) as (requests, play):
         policy = load_policy(source, config, trainable=False)
-        aligner = Aligner(policy, config, source.eos_ids, play=play)
+        aligner = Aligner(policy, config, source.eos_ids, play=play, tokenizer=source.tokenizer)
         rollouts = aligner.sample(requests)
     errors = _Errors()
     hidden_states = []
@@ -112,7 +114,7 @@ def _run_in_bf16(
 
 
 class _Errors:
-    """The squared norms of the errors and of the values, by layer and tensor."""
+    """Accumulates the squared norms of the errors and of the values, by layer and tensor."""
 
     def __init__(self) -> None:
         self.sums: dict[tuple[int, str], Any] = defaultdict(float)
@@ -150,7 +152,10 @@ class _Errors:
 def _summed_kl(
     policy: Policy, original: Tensor, quantized: Tensor, rows: Tensor, temperature: float
 ) -> float:
-    """The head is not quantised, so one model's head serves both hidden states."""
+    """Sum KL(original ‖ quantized) over `rows` of two final hidden states [tokens, hidden] BF16.
+
+    The LM head is never quantised, so one model's head serves both.
+    """
     scale, vocabulary = policy.architecture.logit_scale(temperature), policy.architecture.vocab_size
     total = 0.0
     for block in rows.split(_LOGIT_ROWS_AT_ONCE):

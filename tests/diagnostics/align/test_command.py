@@ -39,7 +39,7 @@ def generated(tmp_path_factory):
     return folder / "rows.jsonl"
 
 
-def test_equal_sides_exit_0(tmp_path, capsys):
+def test_align_exits_0_when_sampler_and_learner_are_equal(tmp_path, capsys):
     with pytest.raises(SystemExit) as exit_:
         app(["align", "--report", str(tmp_path), *TINY])
     assert exit_.value.code == 0
@@ -49,7 +49,7 @@ def test_equal_sides_exit_0(tmp_path, capsys):
     assert report["gap"]["max_abs"] == 0 < report["tapped_tokens"]
 
 
-def test_a_switch_exits_3_and_is_named_in_all_three_outputs(tmp_path):
+def test_a_switch_exits_3_and_is_located_in_the_terminal_html_and_json(tmp_path):
     switch = ("--switch", "accumulation", "--from-layer", 1)
     result = run_cli("align", "--report", tmp_path, *switch, *TINY, check=False)
     assert result.returncode == 3
@@ -64,7 +64,7 @@ def test_the_naive_recipe_differs_in_its_first_layer(tmp_path):
     assert report.comparison.gap.mean_abs > 0.01
 
 
-def test_generated_rows_are_equal_until_one_number_moves(generated, tmp_path):
+def test_an_input_file_is_equal_until_one_logprob_is_edited(generated, tmp_path):
     assert align(tiny_config(), tmp_path, generated).comparison.equal
     rows = read_rows(generated)
     rows[1]["logprobs"][2] -= 0.5
@@ -74,7 +74,7 @@ def test_generated_rows_are_equal_until_one_number_moves(generated, tmp_path):
     assert "another engine" in report.finding()
 
 
-def test_the_page_needs_no_other_file_and_model_text_stays_text(tmp_path):
+def test_the_html_report_is_self_contained_and_escapes_model_text(tmp_path):
     ids = list(MARKUP.encode())
     row = {"prompt_ids": ids, "response_ids": ids[:20], "logprobs": [-1] * 19 + [float("nan")]}
     align(tiny_config(), tmp_path, write_rows(tmp_path / "<img>.jsonl", [row]))

@@ -40,7 +40,7 @@ def read(tmp_path, *rows):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_gives_the_same_rollout(tmp_path, form):
+def test_each_engines_format_gives_the_same_rollout(tmp_path, form):
     empty = OURS | {"response_ids": [], "logprobs": []}
     assert read(tmp_path, FORMS[form], empty) == [Rollout(PROMPT, IDS, LOGPROBS)]
 
@@ -55,7 +55,7 @@ def test_each_form_gives_the_same_rollout(tmp_path, form):
         (OURS | {"prompt_ids": []}, "line 2: the prompt is empty"),
     ],
 )
-def test_a_bad_row_is_named(tmp_path, row, message):
+def test_a_malformed_row_is_refused_with_its_line_number(tmp_path, row, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, OURS, row)
 

@@ -3,7 +3,7 @@ import torch
 
 from megatron_fp4 import UserError
 from megatron_fp4.config.model import ModelConfig, PrecisionConfig
-from megatron_fp4.diagnostics.align.aligner import Aligner, training_requests
+from megatron_fp4.diagnostics.align.aligner import Aligner, first_step
 from megatron_fp4.diagnostics.doctor.command import examine
 from megatron_fp4.diagnostics.doctor.expert_share import expert_share
 from megatron_fp4.diagnostics.doctor.quantization import quantization_report
@@ -17,7 +17,7 @@ def answers(*settings, run=None):
     return [" ".join(section.partition("\n")[2].split()) for section in sections]
 
 
-def test_an_aligned_recipe_is_run_and_found_equal(tmp_path):
+def test_doctor_reports_nvfp4_as_aligned(tmp_path):
     sensitive, _, aligned, native = answers(f"run.dir={tmp_path}")
     assert "-0.22 to +0.25 nats" in sensitive
     assert aligned.startswith("Yes.")
@@ -25,21 +25,20 @@ def test_an_aligned_recipe_is_run_and_found_equal(tmp_path):
     assert native.startswith("Yes." if has_fp4_cores else "No.")
 
 
-def test_the_naive_recipe_is_run_and_found_different():
+def test_doctor_reports_naive_nvfp4_as_not_aligned():
     sensitive, _, aligned, *_ = answers("precision.recipe=naive-nvfp4", "algorithm.tis_cap=2")
     assert sensitive.startswith("Partly.")
     assert aligned.startswith("No.")
 
 
-def test_a_finished_run_gets_amdahls_bounds_without_its_first_step(tmp_path):
+def test_the_time_split_gives_amdahls_bounds_and_ignores_the_first_step(tmp_path):
     times = {"time/rollout": 7.5, "time/reward": 0.25, "time/update": 2, "time/switch": 0.25}
     write_rows(tmp_path / "metrics.jsonl", [times | {"time/step": step} for step in (99, 10, 10)])
     split = answers(run=tmp_path)[4]
     assert (
-        "learner twice as fast would make a step 1.11× as fast; none can give more than 1.25×"
-        in split
+        "learner twice as fast would make a step 1.11× as fast; the upper bound is 1.25×" in split
     )
-    assert "1.60× as fast; none can give more than 4.00×" in split
+    assert "1.60× as fast; the upper bound is 4.00×" in split
     with pytest.raises(UserError, match="no timed GRPO step"):
         answers(run=tmp_path / "missing")
 
@@ -55,7 +54,16 @@ def test_the_experts_share_follows_qwen3_30b_a3bs_parameter_counts():
     assert share.bytes_saved == pytest.approx(share.bf16_bytes * (1 - 4.5 / 16))
 
 
-def test_the_quantisation_report_has_nvfp4s_known_error_and_a_kl_that_samples_confirm():
+def test_an_fp8_cache_raises_the_experts_share_of_a_decode_steps_bytes():
+    model = find_model(ModelConfig(head_dim=128)).architecture
+    shares = [
+        expert_share(model, PrecisionConfig(kv_cache=k), 64, 1 << 20) for k in ("bf16", "fp8")
+    ]
+    # The cache is nearly all of these bytes. A head takes 256 of them in BF16, and 132 in FP8.
+    assert shares[1].bf16_bytes / shares[0].bf16_bytes == pytest.approx(256 / 132, rel=1e-3)
+
+
+def test_the_quantisation_report_matches_nvfp4s_known_error_and_a_sampled_kl():
     settings = ("rollout.group_size=32", "rollout.max_new_tokens=12")
     report = quantization_report(tiny_config(*settings))
     for errors in report.errors:
@@ -64,12 +72,12 @@ def test_the_quantisation_report_has_nvfp4s_known_error_and_a_kl_that_samples_co
         assert all(0.07 < error < 0.11 for error in errors.values())
 
     bf16, nvfp4 = tiny_config(*settings, "precision.recipe=bf16"), tiny_config(*settings)
-    requests = training_requests(bf16, find_model(bf16.model))
-    rollouts = Aligner(policy_for(bf16), bf16, ()).sample(requests)
+    with first_step(bf16, find_model(bf16.model)) as (requests, _):
+        rollouts = Aligner(policy_for(bf16), bf16, ()).sample(requests)
     estimate = Aligner(policy_for(nvfp4), nvfp4, ()).compare(rollouts).gap.kl
     assert report.kl == pytest.approx(estimate, rel=0.3)
 
 
-def test_the_kl_follows_the_layers_that_stay_in_bf16():
+def test_the_kl_falls_as_more_layers_stay_in_bf16():
     kl = [quantization_report(tiny_config(f"precision.bf16_first_layers={n}")).kl for n in range(3)]
     assert kl[0] > kl[1] > kl[2] == 0

@@ -5,12 +5,12 @@ from statistics import fmean
 import pytest
 
 from megatron_fp4 import UserError, load_config
-from megatron_fp4.rewards import Grade
+from megatron_fp4.rewards import Grade, Response
 from megatron_fp4.rollouts.record import Rollout
+from megatron_fp4.tasks.groups import Group
+from megatron_fp4.tasks.stopwatch import Stopwatch
+from megatron_fp4.training.algorithms.grpo import GRPO, train
 from megatron_fp4.training.evaluation import evaluate_model
-from megatron_fp4.training.groups import Group, Response
-from megatron_fp4.training.grpo import GRPO, train
-from megatron_fp4.training.stopwatch import Stopwatch
 from megatron_fp4.training.trainer import open_run
 from megatron_fp4.weights.source import find_model
 from tests.support.grading import reward_file
@@ -39,14 +39,14 @@ def test_the_quickstart_learns_with_no_mismatch(tmp_path):
     assert fmean(rewards[-5:]) > max(fmean(rewards[:5]) + 0.3, 0.5)
 
 
-def test_later_minibatches_are_off_policy_and_not_compared(tmp_path):
+def test_later_minibatches_are_off_policy_and_left_out_of_the_mismatch(tmp_path):
     for row in trained(tmp_path, "algorithm.minibatches=3", "rollout.ignore_eos=true"):
         assert (row["mismatch/max_abs"], row["mismatch/tokens"]) == (0, 4 * 6)
         assert row["train/clip_share"] > 0
 
 
-def test_the_kl_is_to_the_starting_model(tmp_path):
-    first, second = trained(tmp_path, "algorithm.kl_coef=0.1")
+def test_the_kl_penalty_is_measured_against_the_starting_model(tmp_path):
+    first, second = trained(tmp_path, "algorithm.kl_coef=0.1", "reference.recipe=nvfp4")
     assert first["train/kl"] == 0 < second["train/kl"]
 
 
@@ -59,38 +59,25 @@ def test_a_batch_that_is_all_truncated_gives_a_finite_loss_and_a_warning(tmp_pat
 def test_groups_with_the_same_prompt_have_their_own_noise_and_baseline(tmp_path):
     data = write_rows(tmp_path / "one.jsonl", [{"prompt": "same", "label": "1"}])
     settings = (f"run.dir={tmp_path / 'run'}", f"data.train={data}", "algorithm.scale_by_std=false")
-    with open_run(tiny_config(*settings, "rollout.group_size=2")) as run:
+    with open_run(tiny_config(*settings, "rollout.group_size=2"), GRPO) as run:
         grpo = GRPO(run)
-        groups, _ = grpo._sample(1, Stopwatch())
+        groups, _ = grpo._sample_groups(1, Stopwatch())
         graded = [with_rewards(groups[0], [0, 1]), with_rewards(groups[1], [10, 14])]
-        examples = grpo._examples(graded)
+        examples = grpo._examples(grpo._shared_advantages(graded))
     assert [example.advantage for example in examples] == [-0.5, 0.5, -2, 2]
     assert len({tuple(example.rollout.response_ids) for example in examples}) == 4
 
 
 def test_the_learner_scores_the_sampled_ids_not_their_text(tmp_path):
-    with open_run(tiny_config(f"run.dir={tmp_path}")) as run:
+    with open_run(tiny_config(f"run.dir={tmp_path}"), GRPO) as run:
         grpo = GRPO(run)
-        (group, *_), _ = grpo._sample(1, Stopwatch())
+        (group, *_), _ = grpo._sample_groups(1, Stopwatch())
         encoded = [run.origin.tokenizer.encode(response.text) for response in group.responses]
         assert encoded != [response.rollout.response_ids.tolist() for response in group.responses]
         assert grpo.step(1).metrics["mismatch/max_abs"] == 0
 
 
-def test_dynamic_sampling_replaces_groups_with_equal_rewards(tmp_path):
-    rounds = iter([[[0, 0], [0, 1], [1, 1]], [[1, 1], [2, 0], [3, 0]], [[4, 0]] * 3])
-    config = tiny_config(
-        f"run.dir={tmp_path}", "rollout.group_size=2", "algorithm.resample_rounds=5"
-    )
-    with open_run(config) as run:
-        sample = run.sample
-        run.sample = lambda *arguments: list(map(with_rewards, sample(*arguments), next(rounds)))
-        sampled, kept = GRPO(run)._sample(1, Stopwatch())
-    assert len(sampled) == 6
-    assert [[r.grade.reward for r in group.responses] for group in kept] == [[0, 1], [2, 0], [3, 0]]
-
-
-def test_dynamic_sampling_can_filter_on_a_part(tmp_path):
+def test_dynamic_sampling_can_filter_on_a_part_of_the_reward(tmp_path):
     source = "def score(response_ids): return {'score': sum(response_ids), 'acc': 0}"
     settings = (f"reward.function={reward_file(tmp_path, source)}", "algorithm.resample_rounds=1")
     settings += ("rollout.ignore_eos=true", "rollout.max_new_tokens=2", "run.steps=1")
@@ -101,18 +88,67 @@ def test_dynamic_sampling_can_filter_on_a_part(tmp_path):
         trained(tmp_path / "typo", *settings, "algorithm.resample_on=ac")
 
 
-def test_a_failed_grading_is_counted_but_in_no_baseline_loss_or_mean(tmp_path):
-    source = "def score(response_ids): return -1 if response_ids[0] % 4 else 1 / 0"
+@pytest.mark.parametrize(
+    ("others", "on_error", "earned"), [(1, "lowest", 0), (-3, "lowest", -3), (1, -0.5, -0.5)]
+)
+def test_a_failure_earns_the_steps_lowest_reward_and_at_most_0(tmp_path, others, on_error, earned):
+    # Only the first row's rewards vary with `others`. The last row's responses all fail.
+    source = f"""
+def score(response_ids, row):
+    assert row["n"] == 0 or (row["n"] == 1 and response_ids[0] % 2)
+    return {others} if row["n"] == 0 else 1
+"""
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "n": n} for n in range(3)])
+    settings = (f"data.train={data}", f"reward.function={reward_file(tmp_path, source)}")
+    settings += ("run.steps=1", "run.rollouts_every=1", "rollout.group_size=8")
+    chosen = () if on_error == "lowest" else (f"reward.on_error={on_error}",)
+    [metrics] = trained(tmp_path / "run", *settings, *chosen)
+    rollouts = read_rows(tmp_path / "run/rollouts/step-000001.jsonl")
+    mixed, broken = ([r for r in rollouts if r["row"] == n] for n in (1, 2))
+    assert {(r["reward"], r["advantage"] > 0) for r in mixed} == {(1, True), (earned, False)}
+    assert {(r["reward"], r["advantage"]) for r in broken} == {(earned, None)}
+    assert metrics["reward/mean"] == fmean(r["reward"] for r in rollouts)
+    assert metrics["train/grad_norm"] > 0
+
+
+def test_dynamic_sampling_keeps_groups_in_which_some_responses_fail(tmp_path):
+    source = (
+        "def score(response_ids): return {'score': 1, 'acc': 1} if response_ids[0] % 2 else 1 / 0"
+    )
+    settings = (f"reward.function={reward_file(tmp_path, source)}", "algorithm.resample_rounds=1")
+    settings += ("rollout.group_size=16", "rollout.max_new_tokens=1", "run.steps=1")
+    [on_score] = trained(tmp_path / "score", *settings)
+    [on_part] = trained(tmp_path / "acc", *settings, "algorithm.resample_on=acc")
+    assert on_score["rollout/tokens"] == on_part["rollout/tokens"] == 3 * 16
+
+
+def test_an_unknown_on_error_is_refused():
+    with pytest.raises(UserError, match=r"reward\.on_error='drop': write lowest, skip or a number"):
+        tiny_config("reward.on_error=drop")
+
+
+@pytest.mark.parametrize(
+    ("source", "on_error"),
+    [
+        ("def score(response_ids): return -1 if response_ids[0] % 4 else 1 / 0", "skip"),
+        ("def score(completion_ids): return [-1 if c[0] % 4 else None for c in completion_ids]", 5),
+    ],
+)
+def test_a_skipped_failure_and_trls_none_are_left_out_of_the_baseline_loss_and_mean(
+    source, on_error, tmp_path
+):
     settings = (f"reward.function={reward_file(tmp_path, source)}", "algorithm.kl_coef=0.1")
+    settings += (f"reward.on_error={on_error}", "reference.recipe=nvfp4")
     [row] = trained(tmp_path / "run", *settings, "run.steps=1", "run.rollouts_every=1")
     rollouts = read_rows(tmp_path / "run/rollouts/step-000001.jsonl")
     failed = [rollout["response_ids"][0] % 4 == 0 for rollout in rollouts]
     assert 0 < row["reward/errors"] == fmean(failed)
     assert [rollout["advantage"] for rollout in rollouts] == [None if f else 0 for f in failed]
     assert (row["reward/mean"], row["train/grad_norm"]) == (-1, 0)
-    with open_run(tiny_config(f"run.dir={tmp_path / 'again'}", *settings)) as run:
+    with open_run(tiny_config(f"run.dir={tmp_path / 'again'}", *settings), GRPO) as run:
         grpo = GRPO(run)
-        assert [e.masked for e in grpo._examples(grpo._sample(1, Stopwatch())[1])] == failed
+        advantages = grpo._shared_advantages(grpo._sample_groups(1, Stopwatch())[1])
+        assert [example.masked for example in grpo._examples(advantages)] == failed
 
 
 def test_rows_reach_a_users_reward_unchanged_and_need_no_gold_answer(tmp_path):
@@ -127,29 +163,22 @@ def test_rows_reach_a_users_reward_unchanged_and_need_no_gold_answer(tmp_path):
     assert found == [(number, number, gold) for number, gold in enumerate(golds)]
 
 
-def test_a_column_that_the_reward_needs_is_missed_before_the_first_rollout(tmp_path):
+def test_a_missing_reward_column_is_refused_before_the_first_rollout(tmp_path):
     function = reward_file(tmp_path, "def score(completions, solution): ...")
     with pytest.raises(UserError, match="takes solution"):
         trained(tmp_path / "run", f"reward.function={function}")
     assert not (tmp_path / "run").exists()
 
 
-def test_sequences_without_an_advantage_are_left_out_of_the_update(tmp_path):
-    function = reward_file(tmp_path, "def score(solution_str): return 1")
-    settings = (f"reward.function={function}", "rollout.ignore_eos=true", "run.steps=1")
-    [row] = trained(tmp_path / "run", *settings, "learner.micro_batch_tokens=8")
-    assert (row["rollout/tokens"], row["mismatch/tokens"]) == (12 * 6, 6)
-
-
-def test_the_length_penalty_ends_where_the_models_positions_do(tmp_path, capsys):
+def test_the_length_penalty_peaks_at_the_models_last_position(tmp_path, capsys):
     positions = find_model(tiny_config().model).architecture.max_positions
     limit = (f"rollout.max_new_tokens={10 * positions}", "reward.overlong_tokens=100")
     settings = (*limit, "algorithm.scale_by_std=false", "rollout.kv_cache_gb=0.1")
-    with open_run(tiny_config(f"run.dir={tmp_path}", *settings)) as run:
-        [prompt] = run.prompts.take(1)
+    with open_run(tiny_config(f"run.dir={tmp_path}", *settings), GRPO) as run:
+        [prompt] = run.mix.streams[""].take(1)
         room = positions - len(prompt.ids)
         rollouts = [Rollout(prompt.ids, [0] * n) for n in (room - 100, room - 50, room)]
-        group = Group(prompt, [Response(rollout, "", Grade(1.0)) for rollout in rollouts])
+        group = Group(prompt, [Response(prompt, rollout, "", Grade(1.0)) for rollout in rollouts])
         assert GRPO(run)._advantages(group) == [0.5, 0, -0.5]
     assert f"goes past the model's {positions} positions" in capsys.readouterr().err
 
@@ -157,7 +186,10 @@ def test_the_length_penalty_ends_where_the_models_positions_do(tmp_path, capsys)
 def test_evaluation_leaves_the_training_numbers_unchanged(tmp_path):
     evaluation = ("data.eval=task:next-digit", "eval.samples=3", "eval.top_p=0.8")
     settings = (*evaluation, "eval.max_new_tokens=4")
-    plain, evaluated = trained(tmp_path / "a"), trained(tmp_path / "b", *settings, "eval.every=1")
+    assert load_config().eval.at_start
+    plain = trained(tmp_path / "a")
+    baseline, *evaluated = trained(tmp_path / "b", *settings, "eval.every=1", "eval.at_start=true")
+    assert baseline == {"step": 0, **evaluate_model(tiny_config(*settings))}
     for before, after in zip(plain, evaluated, strict=True):
         assert all(
             after[key] == x for key, x in before.items() if key.startswith(("reward", "train"))

@@ -3,8 +3,10 @@ import math
 import pytest
 
 from megatron_fp4 import UserError
-from megatron_fp4.data import load_tokenizer
-from megatron_fp4.training.sft import sft
+from megatron_fp4.chat import load_tokenizer
+from megatron_fp4.training.algorithms.sft import sft
+from megatron_fp4.workers.pool import Pool
+from tests.support.episodes import AGENTS
 from tests.support.runs import read_rows, tiny_config, write_rows
 
 
@@ -18,9 +20,9 @@ def test_the_loss_falls_from_chance_and_the_sampler_then_answers_and_stops(tmp_p
     assert (last["eval/next-digit/avg@1"], last["eval/next-digit/length"]) == (1, 2)
 
 
-def test_a_row_with_nothing_to_teach_is_named(tmp_path):
+def test_a_row_without_a_reply_is_refused_with_its_number(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a question"}])
-    with pytest.raises(UserError, match=r"Row 1 has no text to teach\. Set data\.response_key"):
+    with pytest.raises(UserError, match=r"Row 1 has no text to train on\. Set data\.response_key"):
         sft(tiny_config(f"run.dir={tmp_path / 'run'}", f"data.train={data}"))
 
 
@@ -46,7 +48,7 @@ def test_the_loss_covers_the_unmasked_replies_and_nothing_between_them(tmp_path)
     assert loss(1, 1) == pytest.approx((2 * first + 3 * second) / 5)
 
 
-def test_a_rerun_gets_past_a_row_that_cannot_be_taught(tmp_path):
+def test_a_rerun_with_skip_bad_rows_passes_a_row_that_cannot_be_encoded(tmp_path):
     rows = [{"prompt": "1=", "completion": text} for text in ["2", "two", "2"]]
     data = write_rows(tmp_path / "rows.jsonl", rows)
     settings = (f"run.dir={tmp_path / 'run'}", f"data.train={data}", "model.tokenizer=digits")
@@ -61,3 +63,30 @@ def test_a_rerun_gets_past_a_row_that_cannot_be_taught(tmp_path):
     sft(tiny_config(*settings, "data.skip_bad_rows=true"))
     metrics = read_rows(tmp_path / "run" / "metrics.jsonl")
     assert [row["data/epoch"] for row in metrics] == [1 / 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "programs"),
+    [
+        ((), []),
+        ((f"rollout.episode={AGENTS}:converse",), []),
+        (("data.eval=task:next-digit",), ["RewardProgram"]),
+        (
+            ("data.eval=task:next-digit", f"rollout.episode={AGENTS}:converse"),
+            ["EpisodeProgram", "RewardProgram"],
+        ),
+    ],
+)
+def test_sft_starts_only_the_workers_that_its_evaluation_needs(
+    settings, programs, tmp_path, monkeypatch
+):
+    started, start = [], Pool.__init__
+
+    def record_and_start(pool, config, program):
+        started.append(type(program).__name__)
+        start(pool, config, program)
+
+    monkeypatch.setattr(Pool, "__init__", record_and_start)
+    sft(tiny_config(f"run.dir={tmp_path}", "run.steps=1", "eval.max_prompts=1", *settings))
+    assert started == programs
+    assert len(read_rows(tmp_path / "metrics.jsonl")) == 1

@@ -1,0 +1,1 @@
+"""The training algorithms, one in each file. Each implements `training.trainer.Algorithm`."""
