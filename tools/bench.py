@@ -1,4 +1,4 @@
-"""Benchmarks of the product's own sampler and learner, each beside its baseline.
+"""Benchmark the sampler, the learner and single layers on a GPU, each against a baseline.
 
     python tools/bench.py BENCHMARK [key=value ...] [--json FILE]
 
@@ -26,6 +26,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "benchmark",
         choices=[
+            "dapo",
+            "drafter_cost",
+            "drafter_learning",
             "experts",
             "delta_net",
             "rollout",
@@ -34,20 +37,23 @@ def parse_arguments() -> argparse.Namespace:
             "learner",
             "prompts",
             "step",
+            "distill",
         ],
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
     parser.add_argument("--glm", action="store_true", help="GLM-4.5-Air's shape, not Qwen3-30B's")
     parser.add_argument("--qwen3-5", action="store_true", help="Qwen3.5-35B-A3B's shape")
     parser.add_argument("--json", type=Path, help="also write the results here")
-    parser.add_argument("--recipes", nargs="+", help="what to run, if not all")
+    parser.add_argument("--recipes", nargs="+", help="the recipes to run (default: all)")
     parser.add_argument(
         "--sizes",
         nargs="+",
-        help="rows an expert; a length; or BATCH[xCONTEXT[/GROUP_SIZE]], such as 64x8192/16",
+        help="experts: rows per expert; learner: sequence lengths; prompts: prompt lengths; "
+        "rollout, tail, sharded: BATCH[xCONTEXT[/GROUP_SIZE]], such as 64x8192/16",
     )
     parser.add_argument("--tokens", type=int, default=65536, help="learner: tokens in an update")
-    parser.add_argument("--runs", type=int, default=3, help="the runs that a range spans")
+    parser.add_argument("--seed", type=int, default=1, help="dapo: the seed of the lengths")
+    parser.add_argument("--runs", type=int, default=3, help="repetitions behind each range")
     parser.add_argument("--profile", action="store_true", help="print the time by kernel")
     return parser.parse_intermixed_args()
 
@@ -58,23 +64,23 @@ def main() -> None:
         raise UserError("The benchmarks need a GPU.")
     import_megatron()
     from megatron_fp4.parallel import world
-    from tools.benchmarks.measure import GLM_4_5_AIR, QWEN3_5_35B_A3B, copy_bandwidth, shown
+    from tools.benchmarks.measure import GLM_4_5_AIR, QWEN3_5_35B_A3B, format_cell, read_bandwidth
 
     torch.cuda.set_device(world.device())
     arguments.overrides[:0] = GLM_4_5_AIR if arguments.glm else ()
     arguments.overrides[:0] = QWEN3_5_35B_A3B if arguments.qwen3_5 else ()
-    arguments.bandwidth = copy_bandwidth()
+    arguments.bandwidth = read_bandwidth()
     rows = list(importlib.import_module(f"tools.benchmarks.{arguments.benchmark}").run(arguments))
     world.leave()
     if world.rank() != 0:
         return
     card = f"{world.size()} × {torch.cuda.get_device_name()}"
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    title = f"{arguments.benchmark} on {card}, copying {arguments.bandwidth / 1e12:.2f} TB/s"
+    title = f"{arguments.benchmark} on {card}, reading {arguments.bandwidth / 1e12:.2f} TB/s"
     table = Table(*columns, title=title, box=None)
     for row in rows:
-        table.add_row(*(shown(row.get(column, "")) for column in columns))
-    Console(width=max(Console().width, 170)).print(table)
+        table.add_row(*(format_cell(row.get(column, "")) for column in columns))
+    Console(width=max(Console().width, 200)).print(table)
     if arguments.json:
         result = {"card": card, "bytes_per_second": arguments.bandwidth, "rows": rows}
         arguments.json.write_text(json.dumps(result, indent=2) + "\n")

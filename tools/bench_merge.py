@@ -1,6 +1,6 @@
-"""How long it takes CPU ranks to merge a step's rollouts, and how much memory that needs.
+"""Measure the time and memory that CPU ranks need to merge a step's rollouts.
 
-torchrun --standalone --nproc-per-node 2 tools/bench_merge.py
+`torchrun --standalone --nproc-per-node 2 tools/bench_merge.py`
 """
 
 import resource
@@ -27,7 +27,7 @@ def main() -> None:
     prompts = generator.integers(150_000, size=(PROMPTS, PROMPT_TOKENS)).tolist()
     requests = [Request(ids, seed) for ids in prompts for seed in range(GROUP_SIZE)]
     resident = psutil.Process().memory_info().rss
-    own = {
+    local = {
         index: Rollout(
             requests[index].prompt_ids,
             generator.integers(150_000, size=RESPONSE_TOKENS),
@@ -37,14 +37,14 @@ def main() -> None:
     }
     world.barrier()
     start = time.perf_counter()
-    merged = merge_rollouts(requests, own)
+    merged = merge_rollouts(requests, local)
     seconds = time.perf_counter() - start
-    assert all(merged[index] == rollout for index, rollout in own.items())
+    assert all(merged[index] == rollout for index, rollout in local.items())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     tokens = sum(len(rollout.response_ids) for rollout in merged)
     print(
         f"rank {world.rank()}: {tokens:,} tokens in {seconds:.2f} s; "
-        f"its own share and the merge took {(peak - resident) / 2**30:.2f} GiB"
+        f"its local rollouts and the merge took {(peak - resident) / 2**30:.2f} GiB"
     )
     world.leave()
 

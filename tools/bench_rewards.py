@@ -1,4 +1,4 @@
-"""Time gradings that each wait for a judge on loopback, with the example's reward.
+"""Time examples/judge_reward.py against a slow stand-in judge on loopback.
 
 python tools/bench_rewards.py [--gradings 1024] [--wait 1.0] [reward.key=value ...]
 """
@@ -15,14 +15,15 @@ from typing import Any
 
 from megatron_fp4 import load_config
 from megatron_fp4.data import Prompt
-from megatron_fp4.rewards import Completion, Grader
+from megatron_fp4.rewards import Grader, Response
+from megatron_fp4.rollouts.record import Rollout
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "judge_reward.py"
 
 
 @contextmanager
 def loopback_judge(verdict: Callable[[dict[str, Any]], str]) -> Iterator[list[str]]:
-    """Serve `verdict` of each case, and yield the settings that send the example to it."""
+    """Serve a judge that answers with `verdict(case)`. Yield the settings that select it."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -37,7 +38,7 @@ def loopback_judge(verdict: Callable[[dict[str, Any]], str]) -> Iterator[list[st
             self.wfile.write(body)
 
         def log_message(self, *_: Any) -> None:
-            """Say nothing for each request."""
+            """Do not log requests."""
 
     class Server(ThreadingHTTPServer):
         request_queue_size = 4096
@@ -58,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
     parser.add_argument("--gradings", type=int, default=1024)
-    parser.add_argument("--wait", type=float, default=1.0, help="the judge's seconds for each")
+    parser.add_argument("--wait", type=float, default=1.0, help="the judge's delay in seconds")
     arguments = parser.parse_intermixed_args()
 
     def is_even(case: dict[str, Any]) -> str:
@@ -69,8 +70,10 @@ def main() -> None:
     with loopback_judge(is_even) as settings:
         config = load_config(None, [*settings, *arguments.overrides]).reward
         with Grader(config) as grader:
+            rollout = Rollout(prompt.ids, [])
+            responses = [Response(prompt, rollout, str(n)) for n in range(arguments.gradings)]
             start = time.perf_counter()
-            calls = [grader.submit([Completion(prompt, str(n))]) for n in range(arguments.gradings)]
+            calls = [grader.submit([response]) for response in responses]
             grades = [call.result()[0] for call in calls]
             seconds = time.perf_counter() - start
     if wrong := [g for n, g in enumerate(grades) if g.error or g.reward != (n % 2 == 0)]:

@@ -9,6 +9,8 @@ from megatron_fp4 import Config
 def reference_tables() -> str:
     lines = []
     for section, values in Config():
+        if section == "tasks":  # docs/tasks.md describes it.
+            continue
         lines += [f"### {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in type(values).model_fields.items():
             default = getattr(values, key)

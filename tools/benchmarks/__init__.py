@@ -1,1 +1,1 @@
-"""One module for each benchmark of bench.py. Its `run` yields the rows of a table."""
+"""The benchmarks of bench.py, and their helpers. A benchmark's `run` yields a table's rows."""

@@ -1,4 +1,4 @@
-"""What the rollout benchmarks share: timing steady decode, and the least that it could take."""
+"""What the rollout benchmarks share: timing steady-state decode, and its bandwidth bounds."""
 
 import re
 import statistics
@@ -14,19 +14,18 @@ import torch
 
 from megatron_fp4.config.sampling import RolloutConfig
 from megatron_fp4.errors import UserError
-from megatron_fp4.model.experts import ExpertProjection
+from megatron_fp4.families.dtypes import BF16, NVFP4
 from megatron_fp4.model.hooks import observed
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.parallel import world
 from megatron_fp4.rollouts.record import Request, Rollout
 from megatron_fp4.sampler import Sampler
-from megatron_fp4.sampler.bursts import MOST_STEPS, SHORT_STEPS
+from megatron_fp4.sampler.decode_plan import MAX_STEPS, MIN_STEPS
 from megatron_fp4_kernels.runtime.sizes import cdiv
 from tools.benchmarks import measure
 from tools.benchmarks.measure import Row
 
-_TIMED_BURSTS = 2
-_NVFP4_BYTES = 4.5 / 8
+_TIMED_DECODES = 2
 
 
 class Workload(NamedTuple):
@@ -50,7 +49,9 @@ class Workload(NamedTuple):
         return [Request(prompts[seed // self.group_size], seed) for seed in range(self.batch)]
 
 
-class _Moment(NamedTuple):
+class _Snapshot(NamedTuple):
+    """The clock and the counters after one multi-step decode."""
+
     seconds: float
     generated: int
     sent_bytes: np.ndarray
@@ -58,11 +59,11 @@ class _Moment(NamedTuple):
 
 @dataclass
 class Decode:
-    """Steady decode of a whole batch: after the burst that captures its graph, until one ends.
+    """Measurements of a full batch's decode, after its graph is captured and before any row ends.
 
-    generated: a response's mean length half-way through.
-    touched: for each layer, this rank's experts that had a row in one step.
-    sent_bytes: what a step sends to other ranks' experts, and what it sends back.
+    generated: a response's mean length half-way through the timed steps.
+    touched: for each layer, how many of this rank's experts had a row in one step.
+    sent_bytes: the bytes that one step sends in dispatch, and in combine.
     """
 
     rollouts: list[Rollout]
@@ -79,83 +80,84 @@ def time_decode(
     requests: list[Request],
     profile: bool,
 ) -> Decode:
-    """With `profile`, one more burst follows the timed ones under the profiler."""
+    """Time a few multi-step decodes. With `profile`, one more follows under the profiler."""
     chunks = sum(len(request.prompt_ids) for request in requests) // config.max_batch_tokens + 2
-    tokens = chunks + 2 * SHORT_STEPS + (_TIMED_BURSTS + profile) * MOST_STEPS
+    # The decodes have 1, 1, 2 and 4 times MIN_STEPS. The second and third are timed.
+    tokens = chunks + 5 * MIN_STEPS + profile * MAX_STEPS
     sampler = new_sampler(config.model_copy(update={"max_new_tokens": tokens}))
-    moments: list[_Moment] = []
+    snapshots: list[_Snapshot] = []
     offsets: dict[int, torch.Tensor] = {}
     batch = 0
 
-    def note_rows(layer: int, *arguments: Any) -> None:
-        if len(moments) == 1 and not torch.cuda.is_current_stream_capturing():
+    def record_rows(layer: int, *arguments: Any) -> None:
+        if len(snapshots) == 1 and not torch.cuda.is_current_stream_capturing():
             offsets[layer] = arguments[-1].offsets
 
-    def note_step(_: float) -> None:
+    def record_progress(_: float) -> None:
         nonlocal batch
-        generated = [each.generated for each in sampler.engine.controller.responses.values()]
+        generated = [seq.sampled_tokens for seq in sampler.scheduler.admitted.values()]
         if generated and min(generated) > 0:
             batch = batch or len(generated)
-            network = sampler.experts.network
-            sent = np.array((network.dispatch_bytes, network.return_bytes))
-            moments.append(_Moment(time.perf_counter(), sum(generated), sent))
-        if profile and len(moments) == _TIMED_BURSTS + 2:
-            profiler.enter_context(measure.profiled(f"{MOST_STEPS} steps of {batch}"))
+            traffic = sampler.policy.traffic
+            sent = np.array((traffic.dispatch_bytes, traffic.combine_bytes))
+            snapshots.append(_Snapshot(time.perf_counter(), sum(generated), sent))
+        if profile and len(snapshots) == _TIMED_DECODES + 2:
+            profiler.enter_context(measure.profiled(f"{MAX_STEPS} steps of {batch}"))
         else:
             profiler.close()
 
     with ExitStack() as observers, ExitStack() as profiler:
         for layer, operators in sampler.policy.operators.items():
-            observers.enter_context(observed(operators, "gate_up", partial(note_rows, layer)))
+            observers.enter_context(observed(operators, "gate_up", partial(record_rows, layer)))
         start = time.perf_counter()
-        rollouts = sampler.generate(requests, on_progress=note_step)
+        rollouts = sampler.generate(requests, on_progress=record_progress)
     if batch * world.data_parallel_size() < len(requests) or sampler.counts.evictions:
         raise UserError(
             f"Only {batch} responses decode at a time. Choose a smaller batch or context."
         )
-    first, last = moments[1], moments[_TIMED_BURSTS + 1]
+    first, last = snapshots[1], snapshots[_TIMED_DECODES + 1]
     steps = (last.generated - first.generated) / batch
     return Decode(
         rollouts,
         step_seconds=(last.seconds - first.seconds) / steps,
-        prefill_seconds=moments[0].seconds - start,
+        prefill_seconds=snapshots[0].seconds - start,
         generated=(first.generated + last.generated) / (2 * batch),
-        touched=[int(edges.diff().count_nonzero()) for edges in offsets.values()],
+        touched=[int(rows.diff().count_nonzero()) for rows in offsets.values()],
         sent_bytes=(last.sent_bytes - first.sent_bytes) / steps,
     )
 
 
 def describe(policy: Policy, workload: Workload, decode: Decode, bandwidth: float) -> Row:
-    """The step beside the time to read its distinct bytes: as they are, and all in BF16."""
+    """Compare a step's time with two bounds that the memory `bandwidth` sets.
+
+    The "floor" is the time to read each byte that the step needs once: the touched experts, the
+    other weights and the cache. The "BF16 limit" is that time if all of those were in BF16.
+    """
     model = policy.architecture
     expert = 3 * model.hidden_size * model.expert_width
     is_packed = [block.down.packed is not None for block in policy.moe_blocks.values()]
     experts = sum(
-        count * expert * (_NVFP4_BYTES if packed else 2)
+        count * expert * (NVFP4 if packed else BF16)
         for count, packed in zip(decode.touched, is_packed, strict=True)
     )
     others = sum(
-        module.get_parameter("weight").nbytes
+        module.weight.nbytes
         for name, module in policy.named_weights()
-        if not isinstance(module, ExpertProjection)
+        if not model.parameters[name].quantized
         and (model.tie_embeddings or not name.startswith("embedding"))
     )
     keys = (
         cdiv(workload.batch, workload.group_size) * workload.context
         + workload.batch * decode.generated
     )
-    kv_heads = max(model.kv_heads // policy.config.tensor_model_parallel_size, 1)
-    # Any decode must read each delta-net's FP32 state. One that writes it at every step does more.
-    nets = model.delta_nets(policy.operators)
-    states = sum(4 * net.value_width * net.head_dim for net in nets)
-    ranks = world.data_parallel_size() * policy.config.tensor_model_parallel_size
-    others += workload.batch * states // ranks
-    attention_layers = len(policy.operators) - len(nets)
-    cached = keys / world.data_parallel_size() * attention_layers * 2 * kv_heads * model.head_dim
-    floor = (
-        experts + others + cached * (1 if policy.precision.kv_cache == "fp8" else 2)
-    ) / bandwidth
-    bf16_limit = (2 * sum(decode.touched) * expert + others + 2 * cached) / bandwidth
+    tp, replicas = policy.config.tensor_model_parallel_size, world.data_parallel_size()
+
+    def cache_bytes(kv_cache: str) -> float:
+        mixers = (model.mixers[layer] for layer in policy.operators)
+        return sum(m.decode_bytes(tp, kv_cache, workload.batch, keys) for m in mixers) / replicas
+
+    floor = (experts + others + cache_bytes(policy.precision.kv_cache)) / bandwidth
+    bf16_limit = (BF16 * sum(decode.touched) * expert + others + cache_bytes("bf16")) / bandwidth
     return {
         "workload": f"{workload.batch} × {workload.context}"
         + f" / {workload.group_size}" * (workload.group_size > 1),

@@ -1,7 +1,7 @@
-"""One of Qwen3.5-35B-A3B's delta-nets between its projections, beside flash-linear-attention.
+"""One delta-net layer of Qwen3.5-35B-A3B, without its projections, against flash-linear-attention.
 
-Both sides do the convolution, the norms of queries and keys, the gates, the delta rule and the
-gated norm. Both are timed inside CUDA graphs, since the baseline's training waits for Python.
+Both sides run the convolution, the norms of queries and keys, the gates, the delta rule and the
+gated norm. Both are timed inside CUDA graphs, because the baseline's training is host-bound.
 """
 
 from argparse import Namespace
@@ -24,13 +24,13 @@ from megatron_fp4_kernels.delta_net import (
 )
 from megatron_fp4_kernels.rowwise.output_gate import gate_heads
 from tools.benchmarks.fla_delta_net import FLADeltaNet
-from tools.benchmarks.measure import Row, profiled, replayed_seconds, span
+from tools.benchmarks.measure import Row, format_range, graph_seconds, profiled
 
 KEY_HEADS, VALUE_HEADS, DIM, TAPS = 16, 32, 128, 4
 HEADS = (KEY_HEADS, 2 + VALUE_HEADS // KEY_HEADS, DIM)
 CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * DIM
 TRAINING_TOKENS, DECODE_BATCH = 8192, 64
-_MOST_ROUNDING = 0.05
+_MAX_RELATIVE_ERROR = 0.05
 Work = Callable[[], object]
 
 
@@ -59,7 +59,7 @@ class Layer:
             cache.keep(placement, self.x, qkv, gates)
         return gate_heads(heads, self.z, gain, 1e-6)
 
-    def theirs(self) -> FLADeltaNet:
+    def fla(self) -> FLADeltaNet:
         return FLADeltaNet(self.x, self.logits, self.z, self.weights)
 
 
@@ -71,46 +71,54 @@ def run(arguments: Namespace) -> Iterator[Row]:
         _random(TRAINING_TOKENS, VALUE_HEADS, DIM),
         (_random(CHANNELS, 1, TAPS), _random(VALUE_HEADS), _random(VALUE_HEADS), _random(DIM)),
     )
-    works = {
+    workloads = {
         f"forward and backward of {TRAINING_TOKENS} tokens": _training(layer),
         f"decode at batch {DECODE_BATCH}": _decode(layer),
     }
-    for name, sides in works.items():
-        ours, theirs = ([1e6 * replayed_seconds(w) for _ in range(arguments.runs)] for w in sides)
-        ratios = np.divide(ours, theirs)
-        yield {"work": name, "ours µs": span(ours), "FLA µs": span(theirs), "ratio": span(ratios)}
-    # Last, since a profiler that has run slows what follows.
+    for name, sides in workloads.items():
+        ours, fla = ([1e6 * graph_seconds(w) for _ in range(arguments.runs)] for w in sides)
+        ratios = np.divide(ours, fla)
+        yield {
+            "work": name,
+            "ours µs": format_range(ours),
+            "FLA µs": format_range(fla),
+            "ratio": format_range(ratios),
+        }
+    # Profile last, because launches stay slower once the profiler has run.
     if arguments.profile:
-        for name, sides in works.items():
+        for name, sides in workloads.items():
             for side, work in zip(("ours", "FLA"), sides, strict=True):
                 with profiled(f"{name}, {side}"):
                     work()
 
 
 def _placement(lengths: list[int], kv_lengths: list[int]) -> Placement:
-    edges = torch.tensor([0, *lengths], device="cuda").cumsum(0)
+    cu_seqlens = torch.tensor([0, *lengths], device="cuda").cumsum(0)
     ends = torch.tensor(kv_lengths, device="cuda", dtype=torch.int32)
     slots = torch.arange(len(lengths), device="cuda")
-    return Placement.of(edges, ends, slots, sum(lengths), max(lengths))
+    return Placement.of(cu_seqlens, ends, slots, sum(lengths), max(lengths))
 
 
 def _training(layer: Layer) -> tuple[Work, Work]:
+    """Return our forward and backward and the baseline's, once their outputs agree."""
     whole, grad = _placement([len(layer.x)], [len(layer.x)]), torch.randn_like(layer.z)
     leaves = (layer.x, layer.logits, layer.z, *layer.weights)
-    theirs = layer.theirs()
+    fla = layer.fla()
     with torch.no_grad():
         expected = layer.ours(whole).float()
-        if not (theirs.sequence() - expected).norm() < _MOST_ROUNDING * expected.norm():
-            raise MismatchError("The baseline computes another function, so the timing is void.")
+        if not (fla.sequence() - expected).norm() < _MAX_RELATIVE_ERROR * expected.norm():
+            raise MismatchError(
+                "The baseline computes a different function, so the timing is invalid."
+            )
     return (
         lambda: torch.autograd.grad(layer.ours(whole), leaves, grad),
-        lambda: torch.autograd.grad(theirs.sequence(), theirs.leaves, grad),
+        lambda: torch.autograd.grad(fla.sequence(), fla.leaves, grad),
     )
 
 
 @torch.no_grad()
 def _decode(layer: Layer) -> tuple[Work, Work]:
-    """The requests stand at every place of their second chunk."""
+    """Return our decode step and the baseline's, with requests at every offset within a chunk."""
     lengths = [CHUNK + 1 + request % CHUNK for request in range(DECODE_BATCH)]
     packed = layer.rows(slice(sum(lengths)))
     last = torch.tensor(lengths, device="cuda").cumsum(0) - 1
@@ -121,5 +129,5 @@ def _decode(layer: Layer) -> tuple[Work, Work]:
     step = packed.rows(last)
     ours = partial(torch.no_grad()(step.ours), _placement([1] * DECODE_BATCH, lengths), cache)
     if not torch.equal(ours(), packed.ours(_placement(lengths, lengths))[last]):
-        raise MismatchError("Decode and training differ, so the timing is void.")
-    return ours, step.theirs().decoder()
+        raise MismatchError("Decode and training differ, so the timing is invalid.")
+    return ours, step.fla().decoder()

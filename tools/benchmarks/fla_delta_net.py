@@ -1,4 +1,4 @@
-"""The delta-net's baseline: flash-linear-attention's kernels, with its own layer's options."""
+"""The delta-net's baseline: flash-linear-attention's kernels, as its own layer calls them."""
 
 from functools import partial
 
@@ -18,7 +18,7 @@ except ImportError as error:
 
 
 class FLADeltaNet:
-    """Our layer's inputs and weights, copied into the layouts that those kernels read in place."""
+    """Our layer's inputs and weights, copied beforehand into the layouts that FLA reads."""
 
     def __init__(self, x: Tensor, logits: Tensor, z: Tensor, weights: tuple[Tensor, ...]) -> None:
         taps, log_rate, bias, gain = weights
@@ -38,7 +38,7 @@ class FLADeltaNet:
         }
 
     def sequence(self) -> Tensor:
-        """The output [tokens, value heads, D], where the tokens are one sequence."""
+        """Run all tokens as one sequence, and return the output [tokens, value heads, D]."""
         qkv = [
             causal_conv1d(x[None], taps, activation="silu")[0].unflatten(2, (-1, len(self._gain)))
             for x, taps in zip(self._inputs, self._taps, strict=True)
@@ -49,7 +49,7 @@ class FLADeltaNet:
         return rms_norm_gated(heads[0], self._z, self._gain, None, eps=1e-6)
 
     def decoder(self) -> partial[Tensor]:
-        """A decode step in which each token is a request's next, from states of zeros."""
+        """Return a decode step with each token as its own request, starting from zero states."""
         batch, heads, dim = self._z.shape
         windows = [taps.new_zeros(batch, *taps.shape) for taps in self._taps]
         state = self._z.new_zeros(batch, heads, dim, dim, dtype=torch.float32)

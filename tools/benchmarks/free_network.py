@@ -1,4 +1,4 @@
-"""One rank of EP 8 on one card, where each exchange is a local copy."""
+"""A "free network": one GPU plays one rank of EP 8, and each collective is a local copy."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,10 @@ RANKS = 8
 
 
 class FreeNetwork(Transport):
-    """Rank 0 of eight. Each of the others sends it what it sends them.
+    """The transport of rank 0 of eight, to which every other rank sends what rank 0 sends it.
 
-    So in an update its experts compute as many rows as its own tokens ask for, as a real rank's do.
+    In an update, its experts therefore compute as many rows as its own tokens route, like a real
+    rank's under balanced routing.
     """
 
     def __init__(self) -> None:
@@ -33,7 +34,7 @@ class FreeNetwork(Transport):
     def start_all_to_all(
         self, rows: Tensor, sending: list[int], receiving: list[int]
     ) -> Callable[[], Tensor]:
-        """On a stream of its own, as NCCL's is."""
+        """Start the copy on a separate stream, as NCCL would, and return a function that waits."""
         out = torch.empty_like(rows)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -48,7 +49,7 @@ class FreeNetwork(Transport):
 
 
 def _repeat(rows: Tensor, out: Tensor) -> None:
-    # Bytes would be copied one at a time.
+    # Copy 16-byte words where possible, since PyTorch would copy uint8 one byte at a time.
     source = rows.view(-1)
     words = source.view(torch.complex128) if source.nbytes % 16 == 0 else source
     out.view(-1).view(words.dtype).view(RANKS, -1).copy_(words)

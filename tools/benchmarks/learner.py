@@ -1,8 +1,8 @@
-"""A complete update, optimizer and requantisation included, against tuned PyTorch in BF16.
+"""A complete update, with the optimizer and requantisation, against tuned PyTorch in BF16.
 
-A recipe may name its `precision.backward` after a plus sign. With `@ep8` it is one rank of EP 8 on
-a free network: its tokens mean nothing, so it has no mismatch to check. Each run builds every
-recipe afresh and in turn, and no profiler starts before the last has ended.
+A recipe may name its `precision.backward` after a plus sign. With `@ep8` it runs as one rank of EP
+8 on a free network (see `free_network.py`), whose outputs are meaningless, so no mismatch is
+checked. Each run rebuilds every recipe in turn, and profiling starts only after all timing is done.
 """
 
 import statistics
@@ -15,9 +15,9 @@ import numpy as np
 from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.parallel import world
 from megatron_fp4.weights.source import find_model
-from tools.benchmarks import measure, stock_megatron, yardstick
-from tools.benchmarks.measure import Row, span
-from tools.benchmarks.names import precision_keys
+from tools.benchmarks import measure, pytorch_baseline, stock_megatron
+from tools.benchmarks.measure import Row, format_range
+from tools.benchmarks.recipe_names import precision_keys
 from tools.benchmarks.updates import Updates, gradient_errors, learner_config
 
 PRODUCT = ("nvfp4", "nvfp4+fp8", "bf16")
@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> Iterator[Row]:
 
 
 class _Case:
-    """One recipe at one sequence length. Its figures are by whether lengths are fixed or ragged."""
+    """One recipe at one sequence length. Its results are keyed by `kind`: "fixed" or "ragged"."""
 
     def __init__(self, name: str, length: int, arguments: Namespace) -> None:
         self.name, self.length, self.tokens = name, length, arguments.tokens
@@ -67,12 +67,12 @@ class _Case:
         self.notes: dict[str, Row] = defaultdict(dict)
 
     def time(self, checks: bool) -> None:
-        """One run: for each kind an update to warm up, and then the mean of a few others."""
+        """Time one run: for each kind of batch, a warm-up and then the mean of a few updates."""
         measure.release_memory()
         if self.name in _BASELINES:
             update = self._baseline()
             self._time_batches(lambda lengths: measure.seconds(lambda: update(sum(lengths))))
-            if isinstance(update, yardstick.Yardstick):
+            if isinstance(update, pytorch_baseline.PyTorchBaseline):
                 self.notes["fixed"]["experts touched"] = update.experts_touched()
             return
         updates = Updates(self.config, bool(self.network))
@@ -81,7 +81,7 @@ class _Case:
             self.notes["fixed"] |= _check(updates, self.batches["fixed"][0], not self.network)
 
     def profile(self) -> None:
-        """The time in kernels is set against the same updates' time without the profiler."""
+        """Record the share of the unprofiled update time during which a kernel runs."""
         measure.release_memory()
         updates = Updates(self.config, bool(self.network))
         updates.seconds(updates.examples(self.batches["fixed"][0]))
@@ -91,32 +91,34 @@ class _Case:
                 for lengths in batches:
                     updates.seconds(updates.examples(lengths))
             in_kernels = profile.seconds / len(batches)
-            self.notes[kind]["in kernels"] = span(in_kernels / s for s in self.seconds[kind])
+            self.notes[kind]["in kernels"] = format_range(
+                in_kernels / s for s in self.seconds[kind]
+            )
 
     def rows(self, cases: Sequence["_Case"]) -> Iterator[Row]:
-        """A fixed row is set against the first case, and a ragged one against its fixed one."""
+        """Yield the results, comparing fixed lengths with the first case and ragged with fixed."""
         first = cases[0]
         for kind, seconds in self.seconds.items():
             row: Row = {"recipe": self.name, "lengths": self.length if kind == "fixed" else kind}
-            row["tokens/s"] = span(self.tokens / each for each in seconds)
+            row["tokens/s"] = format_range(self.tokens / time for time in seconds)
             if kind == "fixed":
-                row[f"against {first.name}"] = self._against(first, kind)
+                row[f"against {first.name}"] = self._speed_ratio(first, kind)
             else:
-                row["against fixed, by FLOPs"] = self._against(self, kind)
+                row["against fixed, by FLOPs"] = self._speed_ratio(self, kind)
             for case in cases:
                 if self.name == f"{case.name}@{self.network}":
-                    row["against no EP"] = self._against(case, kind)
+                    row["against no EP"] = self._speed_ratio(case, kind)
             yield row | self.notes[kind]
 
-    def _against(self, other: "_Case", kind: str) -> str:
-        """The FLOPs a second of our `kind` of updates over those of its fixed ones, run by run."""
-        more_work = self._flops(self.batches[kind]) / self._flops(self.batches["fixed"])
+    def _speed_ratio(self, other: "_Case", kind: str) -> str:
+        """Return our FLOP/s on `kind` batches over those of `other` on fixed ones, run by run."""
+        flops_ratio = self._flops(self.batches[kind]) / self._flops(self.batches["fixed"])
         pairs = zip(other.seconds["fixed"], self.seconds[kind], strict=True)
-        return span(more_work * theirs / ours for theirs, ours in pairs)
+        return format_range(flops_ratio * theirs / ours for theirs, ours in pairs)
 
     def _baseline(self) -> Callable[[int], None]:
         if self.name == "pytorch":
-            return yardstick.Yardstick(self.architecture, self.config, self.length)
+            return pytorch_baseline.PyTorchBaseline(self.architecture, self.config, self.length)
         options = stock_megatron.BASELINES[self.name]
         return stock_megatron.updater(self.architecture, self.config, self.length, options)
 
@@ -131,6 +133,7 @@ class _Case:
 
 
 def _check(updates: Updates, lengths: Sequence[int], can_sample: bool) -> Row:
+    """Return routing statistics, the mismatch, and for an FP8 backward its gradient error."""
     examples = updates.examples(lengths)
     row = updates.routing(examples) | ({"mismatch": updates.mismatch()} if can_sample else {})
     if updates.config.precision.backward == "fp8":
@@ -143,6 +146,7 @@ def _check(updates: Updates, lengths: Sequence[int], can_sample: bool) -> Row:
 
 
 def _ragged(generator: np.random.Generator, tokens: int) -> list[int]:
+    """Draw random sequence lengths that add up to `tokens`."""
     while True:
         lengths = generator.integers(_SHORTEST, _LONGEST + 1, size=tokens // _SHORTEST)
         lengths = lengths[lengths.cumsum() < tokens]
@@ -151,10 +155,10 @@ def _ragged(generator: np.random.Generator, tokens: int) -> list[int]:
 
 
 def _flops(architecture: Architecture, lengths: list[int]) -> float:
-    """Of a forward. The backward is twice that, for attention as for the rest."""
-    width = architecture.heads * architecture.head_dim
+    """Return the forward's FLOPs. The backward has twice as many in every part, so ratios hold."""
     mlps = [layer.mlp.sizes for layer in architecture.stack]
     routed = sum(3 * mlp.top_k * mlp.expert_width for mlp in mlps)
     others = architecture.bf16_elements
     dense = 2 * (others + architecture.hidden_size * (routed + architecture.vocab_size))
-    return sum(dense * n + 2 * architecture.attention_layers * width * n * n for n in lengths)
+    mixing = sum(n * mixer.multiplications(n / 2) for mixer in architecture.mixers for n in lengths)
+    return dense * sum(lengths) + 2 * mixing

@@ -1,4 +1,4 @@
-"""Clocks, the profiler, and the check that goes with every figure."""
+"""Model shapes, timers, the profiler, and the mismatch check that goes with every measurement."""
 
 import gc
 import statistics
@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 from numpy.typing import ArrayLike
 from torch.autograd import DeviceType
 
@@ -64,19 +67,20 @@ QWEN3_5_35B_A3B = (
 )
 
 
-def shown(value: object) -> str:
+def format_cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
     return str(value)
 
 
-def span(values: Iterable[float]) -> str:
-    """The range of several runs."""
+def format_range(values: Iterable[float]) -> str:
+    """Format several runs' values as "lowest to highest"."""
     ordered = sorted(map(float, values))
-    return " to ".join(dict.fromkeys(map(shown, (ordered[0], ordered[-1]))))
+    return " to ".join(dict.fromkeys(map(format_cell, (ordered[0], ordered[-1]))))
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Return the wall time of `work`, including the GPU work that it queues."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     work()
@@ -84,8 +88,8 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def replayed_seconds(work: Callable[[], object], repeats: int = 10) -> float:
-    """The median time of `work` inside a CUDA graph, which leaves the host out of it."""
+def graph_seconds(work: Callable[[], object], repeats: int = 10) -> float:
+    """Return the median time of `work` in a CUDA graph, which excludes the host's launch time."""
     work()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -94,19 +98,23 @@ def replayed_seconds(work: Callable[[], object], repeats: int = 10) -> float:
     return statistics.median(seconds(graph.replay) for _ in range(7)) / repeats
 
 
-def copy_bandwidth() -> float:
-    """Bytes read and written in a second, by the faster of a copy and a kernel.
+def read_bandwidth() -> float:
+    """Return the most bytes a second that the card reads. Decode only reads, which beats a copy."""
+    source = torch.randn(1 << 30, device="cuda")
+    sums = source.new_empty(len(source) // 4096)
 
-    Not from a CUDA graph: a copy is a fifth slower there, which would lower the BF16 limit.
-    """
-    source = torch.randn(1 << 29, device="cuda")
-    target = torch.empty_like(source)
+    def rate(block: int) -> float:
+        read = partial(_sum_blocks[(len(source) // block,)], source, sums, block, num_warps=8)
+        times = [seconds(lambda: [read() for _ in range(10)]) for _ in range(5)]
+        return 10 * source.nbytes / min(times)
 
-    def rate(move: Callable[[], object]) -> float:
-        times = [seconds(lambda: [move() for _ in range(10)]) for _ in range(5)]
-        return 20 * source.nbytes / min(times)
+    return max(map(rate, (4096, 16384)))
 
-    return max(rate(lambda: target.copy_(source)), rate(lambda: torch.neg(source, out=target)))
+
+@triton.jit
+def _sum_blocks(source: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
+    block = tl.program_id(0).to(tl.int64)
+    tl.store(sums + block, tl.sum(tl.load(source + block * BLOCK + tl.arange(0, BLOCK))))
 
 
 def release_memory() -> None:
@@ -122,18 +130,20 @@ def peak_gib() -> float:
 def checked_mismatch(
     policy: Policy, rollouts: Sequence[Rollout], learned: Sequence[ArrayLike]
 ) -> float:
+    """Return the largest log-prob gap, and raise if an aligned recipe has one."""
     largest = float(np.abs(logprob_gaps(rollouts, learned)).max())
     if policy.precision.aligned and largest != 0:
-        raise MismatchError(f"Sampler and learner differ by {largest}, so the timing is void.")
+        raise MismatchError(f"Sampler and learner differ by {largest}, so the timing is invalid.")
     return largest
 
 
 def scored_mismatch(policy: Policy, rollouts: Sequence[Rollout]) -> float:
+    """Score `rollouts` with the learner's forward, and return `checked_mismatch`."""
     return checked_mismatch(policy, rollouts, score(policy, rollouts, 1.0, 8192).logprobs)
 
 
 def sampling_model(*overrides: str) -> tuple[Policy, Config]:
-    """Qwen3-30B-A3B's shape with random weights, not to be trained."""
+    """Load a frozen model with random weights, of Qwen3-30B-A3B's shape unless overridden."""
     release_memory()
     config = load_config(None, [*QWEN3_30B_A3B, *overrides])
     return load_policy(find_model(config.model), config, trainable=False), config
@@ -141,31 +151,31 @@ def sampling_model(*overrides: str) -> tuple[Policy, Config]:
 
 @dataclass
 class Profile:
-    """The time during which any kernel ran. It is set when the profiler stops."""
+    """The time during which any kernel ran, which is set when the profiler stops."""
 
     seconds: float = 0.0
 
 
 @contextmanager
 def profiled(title: str) -> Iterator[Profile]:
-    """Print the GPU time of the enclosed work by kernel.
+    """Print the GPU time of the enclosed work, by kernel.
 
-    A kernel that starts early and waits for its inputs is charged only from the end of the one
-    before it.
+    Under PDL a kernel starts early and waits for its inputs, so its time counts only from the end
+    of the previous kernel.
     """
     result = Profile()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         yield result
         torch.cuda.synchronize()
     on_gpu = (event for event in profile.events() if event.device_type == DeviceType.CUDA)
-    charges: dict[str, list[float]] = defaultdict(list)
+    durations: dict[str, list[float]] = defaultdict(list)
     now = 0.0
     for event in sorted(on_gpu, key=lambda event: event.time_range.end):
         name = event.name.replace("at::native::", "")
-        charges[name].append(event.time_range.end - max(event.time_range.start, now))
+        durations[name].append(event.time_range.end - max(event.time_range.start, now))
         now = event.time_range.end
-    result.seconds = sum(map(sum, charges.values())) / 1e6
+    result.seconds = sum(map(sum, durations.values())) / 1e6
     say(f"{title}: {1e3 * result.seconds:.1f} ms in kernels")
-    for name, micros in sorted(charges.items(), key=lambda item: -sum(item[1]))[:32]:
+    for name, micros in sorted(durations.items(), key=lambda item: -sum(item[1]))[:32]:
         mean = statistics.fmean(micros)
         say(f"{sum(micros) / 1e3:8.2f} ms {len(micros):6} × {mean:7.1f} µs {name[:70]}")

@@ -1,4 +1,4 @@
-"""An update that computes each group's prompt once, against one that does so for each response.
+"""An update with shared prompt prefixes, against one that repeats the prompt for each response.
 
 Groups have 16 responses of 1,000 tokens. Both sides get micro-batches that can hold a whole group.
 """
@@ -13,7 +13,7 @@ from megatron_fp4.errors import MismatchError
 from megatron_fp4.learner import batching
 from megatron_fp4.model.hooks import wrapped
 from tools.benchmarks import measure
-from tools.benchmarks.measure import Row, span
+from tools.benchmarks.measure import Row, format_range
 from tools.benchmarks.updates import Updates, gradient_errors, learner_config
 
 _RESPONSES = [1000] * 16
@@ -25,12 +25,14 @@ def run(arguments: Namespace) -> Iterator[Row]:
     for length in map(int, arguments.sizes or (8000, 200)):
         groups = max(arguments.tokens // sum(length + response for response in _RESPONSES), 1)
         prompts = [updates.random_ids(length) for _ in range(groups)]
-        examples = [each for prompt in prompts for each in updates.examples(_RESPONSES, prompt)]
+        examples = [
+            example for prompt in prompts for example in updates.examples(_RESPONSES, prompt)
+        ]
         with _unshared():
             expected = updates.backward(examples).logprobs
             gradients = [gradient.clone() for gradient in updates.gradients(examples)]
         if not all(map(np.array_equal, updates.backward(examples).logprobs, expected)):
-            raise MismatchError("Sharing a prompt changed a log-prob, so the timing is void.")
+            raise MismatchError("Sharing a prompt changed a log-prob, so the timing is invalid.")
         errors = gradient_errors(updates.gradients(examples), gradients)
         del gradients
         updates.seconds(examples)
@@ -42,9 +44,9 @@ def run(arguments: Namespace) -> Iterator[Row]:
         yield {
             "prompt": length,
             "groups": groups,
-            "shared s": span(shared),
-            "separate s": span(separate),
-            "speed-up": span(np.divide(separate, shared)),
+            "shared s": format_range(shared),
+            "separate s": format_range(separate),
+            "speed-up": format_range(np.divide(separate, shared)),
             **errors,
             "mismatch": updates.mismatch(),
         }

@@ -1,7 +1,7 @@
 """The learner's baseline: the same model in tuned PyTorch BF16, with none of this project's code.
 
 Layers and loss are compiled, attention is cuDNN's, the experts use `torch._grouped_mm` with no
-atomics, gradients accumulate in FP32 and Adam is fused. It keeps no row invariance.
+atomics, gradients accumulate in FP32 and Adam is fused. It is not batch-invariant.
 """
 
 import math
@@ -25,22 +25,22 @@ def _norm(width: int) -> nn.RMSNorm:
     return nn.RMSNorm(width, 1e-6, device="cuda", dtype=torch.bfloat16)
 
 
-def _regroup(x: Tensor, index: Tensor) -> Tensor:
-    """A gather for a flat `index`; for [tokens, top_k] also the sum over top-k."""
+def _permute(x: Tensor, index: Tensor) -> Tensor:
+    """Gather rows by a flat `index`. For one of [tokens, top_k], also sum over top-k."""
     return x[index] if index.ndim == 1 else x[index].sum(1)
 
 
-class _Regroup(torch.autograd.Function):
-    """Tokens to expert rows or back. Either is the other's transpose, so neither scatters."""
+class _Permute(torch.autograd.Function):
+    """Permute tokens to expert rows, or unpermute. Each is the other's backward: no scatter."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor, transposed: Tensor) -> Tensor:
         ctx.save_for_backward(transposed)
-        return _regroup(x, index)
+        return _permute(x, index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _regroup(grad, *ctx.saved_tensors), None, None
+        return _permute(grad, *ctx.saved_tensors), None, None
 
 
 class _Block(nn.Module):
@@ -53,7 +53,7 @@ class _Block(nn.Module):
         )
         self.attention_norm, self.moe_norm = _norm(hidden), _norm(hidden)
         self.q_norm, self.k_norm = _norm(architecture.head_dim), _norm(architecture.head_dim)
-        self.qkv = _matrix(architecture.qkv_rows, hidden)
+        self.qkv = _matrix(architecture.attention.qkv_rows, hidden)
         self.projection = _matrix(hidden, architecture.heads * architecture.head_dim)
         self.router = _matrix(architecture.experts, hidden)
         self.gate_up = _matrix(architecture.experts, 2 * width, hidden)
@@ -78,16 +78,18 @@ class _Block(nn.Module):
     def _experts(self, x: Tensor) -> Tensor:
         logits, chosen = F.linear(x, self.router).float().topk(self.architecture.top_k)
         experts, slots = chosen.flatten().sort(stable=True)
-        everyone = torch.arange(self.architecture.experts, device="cuda")
-        ends = torch.searchsorted(experts, everyone, right=True).int()
+        expert_ids = torch.arange(self.architecture.experts, device="cuda")
+        ends = torch.searchsorted(experts, expert_ids, right=True).int()
         if not torch.compiler.is_compiling():
             self.touched = len(chosen.unique())
-        places = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device="cuda"))
-        tokens, places = slots // self.architecture.top_k, places.view_as(chosen)
-        rows = _Regroup.apply(x, tokens, places)
+        positions = torch.empty_like(slots).scatter_(
+            0, slots, torch.arange(len(slots), device="cuda")
+        )
+        tokens, positions = slots // self.architecture.top_k, positions.view_as(chosen)
+        rows = _Permute.apply(x, tokens, positions)
         gate, up = grouped_mm(rows, self.gate_up.mT, ends).chunk(2, -1)
         hidden = (F.silu(gate) * up * logits.softmax(-1).flatten()[slots, None]).bfloat16()
-        return _Regroup.apply(grouped_mm(hidden, self.down.mT, ends), places, tokens)
+        return _Permute.apply(grouped_mm(hidden, self.down.mT, ends), positions, tokens)
 
 
 @torch.compile(dynamic=False)
@@ -108,10 +110,11 @@ def _master_copy(parameter: Tensor) -> Tensor:
     return master
 
 
-class Yardstick:
-    """Calling it runs one update on so many tokens, in sequences of `length`.
+class PyTorchBaseline:
+    """A callable that runs one update on a given number of tokens, in sequences of `length`.
 
-    `config` gives it the product's micro-batch, and the embedding's scale, which spreads routing.
+    It takes the micro-batch size from `config`, and also the embedding's scale, which spreads
+    tokens over the experts as in our learner.
     """
 
     def __init__(self, architecture: Architecture, config: Config, length: int) -> None:
@@ -146,7 +149,7 @@ class Yardstick:
 
     @torch.no_grad()
     def experts_touched(self) -> int:
-        """The fewest that a layer uses for a micro-batch. It runs the layers uncompiled."""
+        """Return the fewest experts that any layer uses for a micro-batch, run uncompiled."""
         x = F.embedding(self._random_ids(), self.embedding)
         for block in self.blocks:
             x = block.forward(x, *self.rotation)

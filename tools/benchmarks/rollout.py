@@ -1,4 +1,4 @@
-"""Decode through the engine with all experts on one card, beside its floor and the BF16 limit."""
+"""Decode with all experts on one GPU, against the memory-bandwidth bounds of `decode.describe`."""
 
 from argparse import Namespace
 from collections.abc import Iterator

@@ -1,17 +1,21 @@
-"""Decode as one rank of EP 8 on a free network, where each exchange is a local copy.
+"""Decode as one rank of EP 8 on a free network, where each collective is a local copy.
 
-The other seven ranks are taken to send what this one does. Their experts compute nothing, so the
-tokens mean nothing, and there is no mismatch to check. It also times the local part of
-`rollout.ep=1`, which gathers all experts.
+The other seven ranks are assumed to send what this one sends. Their experts compute nothing, so the
+sampled tokens are meaningless and no mismatch is checked. The benchmark also times the local work
+of `rollout.ep=1`, which gathers all experts.
 """
 
 from argparse import Namespace
 from collections.abc import Iterator
 
 from megatron_fp4.config.sampling import RolloutConfig
-from megatron_fp4.parallel.experts import ExpertNetwork
+from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.sampler import Sampler
-from megatron_fp4.sampler.experts import ExpertPlacement, empty_like_experts, weight_tensors
+from megatron_fp4.sampler.expert_placement import (
+    ExpertPlacement,
+    empty_like_experts,
+    weight_tensors,
+)
 from megatron_fp4_kernels.gemm.grouped import Weights
 from tools.benchmarks import measure
 from tools.benchmarks.decode import Workload, describe, time_decode
@@ -32,7 +36,7 @@ class _FirstEighth(ExpertPlacement):
 def run(arguments: Namespace) -> Iterator[Row]:
     policy, config = measure.sampling_model(*arguments.overrides)
     placement = _FirstEighth(policy, 1)
-    placement.network = ExpertNetwork(FreeNetwork())
+    placement.dispatcher = TokenDispatcher(FreeNetwork(), policy.traffic)
     samplers: list[Sampler] = []
 
     def new_sampler(settings: RolloutConfig) -> Sampler:
@@ -57,12 +61,8 @@ def _time_gathering(eighth: ExpertPlacement) -> Row:
     gathering = ExpertPlacement(eighth.policy, 1)
     gathering.pool = FreeNetwork()
 
-    def gather() -> None:
-        with gathering.serving():
-            pass
-
     with eighth.serving():
-        seconds = [measure.seconds(gather) for _ in range(3)]
+        seconds = [measure.seconds(lambda: gathering.gather(eighth.weights)) for _ in range(3)]
     return {
         "network": "free",
         "workload": "gathering all experts",

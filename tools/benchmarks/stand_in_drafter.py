@@ -1,4 +1,4 @@
-"""A drafter of known accuracy, since no real one can guess what random weights will say."""
+"""A drafter of known accuracy, since no real drafter can predict a model with random weights."""
 
 from collections.abc import Sequence
 
@@ -8,31 +8,32 @@ from torch import Tensor
 
 from megatron_fp4.parallel import world
 from megatron_fp4.rollouts.record import Rollout
-from megatron_fp4.sampler.active import Integers
+from megatron_fp4.sampler.batch import StepOutput
 
 
 class StandInDrafter:
-    """Knows `rollouts`, whose requests' seeds are their indices, and is right at `accuracy`.
+    """Drafts from the known `rollouts`, and is right with probability `accuracy`.
 
-    Whether it is right is drawn once for each position, and it always guesses.
+    Each request's seed must be its index in `rollouts`. Whether a draft is right is drawn once for
+    each position, and the drafter never abstains.
     """
 
-    def __init__(self, rollouts: Sequence[Rollout], accuracy: float, most_drafts: int) -> None:
+    def __init__(self, rollouts: Sequence[Rollout], accuracy: float, max_drafts: int) -> None:
         longest = max(rollout.input_length for rollout in rollouts) + 1
-        texts = np.zeros((len(rollouts), longest + most_drafts), np.int64)
+        texts = np.zeros((len(rollouts), longest + max_drafts), np.int64)
         for text, rollout in zip(texts, rollouts, strict=True):
             text[: rollout.input_length + 1] = np.append(rollout.prompt_ids, rollout.response_ids)
         generator = np.random.default_rng(0)
-        # A wrong guess is another of the texts' tokens, so that it goes to experts of its own.
+        # A wrong draft is a random token of the texts, so that it routes as real tokens do.
         others = generator.choice(np.concatenate([r.response_ids for r in rollouts]), texts.shape)
         others = np.where(others == texts, texts == 0, others)
         guesses = np.where(generator.random(texts.shape) < accuracy, texts, others)
         self._guesses = torch.from_numpy(guesses).to(world.device())
-        self._ahead = torch.arange(1, most_drafts + 1, device=world.device())
+        self._ahead = torch.arange(1, max_drafts + 1, device=world.device())
 
-    def forget(self) -> None: ...
+    def reset(self) -> None: ...
 
-    def learn(self, groups: Integers, texts: Integers, counts: Integers) -> None: ...
+    def observe(self, sequences: object, output: StepOutput) -> None: ...
 
     def guess(
         self, groups: Tensor, seeds: Tensor, recent: Tensor, positions: Tensor, count: int

@@ -1,4 +1,4 @@
-"""Whole GRPO steps: where the seconds go."""
+"""Whole GRPO steps, with the time of each phase."""
 
 import statistics
 import tempfile
@@ -11,10 +11,10 @@ import torch
 from megatron_fp4 import Config, load_config
 from megatron_fp4.plan.memory import Cluster, plan_memory
 from megatron_fp4.plan.sizes import GIB
-from megatron_fp4.training.grpo import GRPO
+from megatron_fp4.training.algorithms.grpo import GRPO
 from megatron_fp4.training.trainer import open_run
 from tools.benchmarks import measure
-from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row, span
+from tools.benchmarks.measure import QWEN3_30B_A3B, RECIPES, Row, format_range
 
 _PHASES = ("rollout", "reward", "update", "switch", "step")
 WORKLOAD = (
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> Iterator[Row]:
 
 
 def _time_steps(config: Config, runs: int) -> Row:
-    with open_run(config) as run:
+    with open_run(config, GRPO) as run:
         grpo = GRPO(run)
         # The first step compiles kernels and captures graphs, once for the whole run.
         first, *steps = (grpo.step(step).metrics for step in range(1, runs + 2))
@@ -49,7 +49,7 @@ def _time_steps(config: Config, runs: int) -> Row:
     return {
         "recipe": config.precision.recipe,
         **seconds,
-        **{f"{phase} range": span(times[phase]) for phase in ("rollout", "update", "step")},
+        **{f"{phase} range": format_range(times[phase]) for phase in ("rollout", "update", "step")},
         "switching %": 100 * seconds["switch s"] / seconds["step s"],
         "first step s": first["time/step"],
         "peak GiB": measure.peak_gib(),

@@ -44,7 +44,7 @@ BASELINES: dict[str, dict[str, Any]] = {
 
 
 def require_transformer_engine(name: str) -> None:
-    """Without it Megatron would accept `fp4` and quantise nothing."""
+    """Fail unless Transformer Engine is installed. Without it Megatron silently ignores `fp4`."""
     if importlib.util.find_spec("transformer_engine") is None:
         raise UserError(
             f"{name} needs Transformer Engine. Install the `te` extra: pip install '.[te]'"
@@ -54,7 +54,7 @@ def require_transformer_engine(name: str) -> None:
 def updater(
     architecture: Architecture, config: Config, length: int, options: dict[str, Any]
 ) -> Callable[[int], None]:
-    """A function that runs one update on a given number of tokens, in sequences of `length`."""
+    """Return a function that runs one update on N tokens, in sequences of `length`."""
     world.start(config.parallel)
     tensor_parallel.model_parallel_cuda_manual_seed(config.run.seed, force_reset_rng=True)
     settings = replace(

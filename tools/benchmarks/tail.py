@@ -1,7 +1,7 @@
-"""Responses of uneven length: against the same tokens in equal lengths, and with drafts.
+"""Decode with a long tail of response lengths, against equal lengths, and with drafts.
 
-Lengths are log-normal with a median of 1,500, a σ of 0.9 and a cap of 8,192. Every time is of a
-whole `generate` after a short one, and includes the graphs that it is the first to need.
+Lengths are log-normal with a median of 1,500, a σ of 0.9 and a cap of 8,192. Each timing covers a
+whole `generate` after a short warm-up, and includes capturing any graphs that it is first to use.
 """
 
 import time
@@ -14,7 +14,7 @@ import numpy as np
 from megatron_fp4.errors import MismatchError
 from megatron_fp4.rollouts.record import Request, Rollout
 from megatron_fp4.sampler import Sampler
-from megatron_fp4.sampler.drafts import Drafter
+from megatron_fp4.sampler.drafters import Drafter
 from tools.benchmarks import measure
 from tools.benchmarks.decode import Workload
 from tools.benchmarks.measure import Row
@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> Iterator[Row]:
     ):
         rollouts, drafted = sample(lengths.tolist(), drafts, drafter)
         if rollouts != expected:
-            raise MismatchError("Drafts changed a token or a log-prob, so the timing is void.")
+            raise MismatchError("Drafts changed a token or a log-prob, so the timing is invalid.")
         against = {"against no drafts": float(plain["seconds"]) / float(drafted["seconds"])}
         yield {"lengths": "log-normal", "drafts": name, **drafted, "mismatch": mismatch, **against}
 

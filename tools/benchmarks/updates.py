@@ -1,4 +1,4 @@
-"""What the learner's benchmarks share: a learner of random weights, and rollouts for it."""
+"""What the learner's benchmarks share: a learner with random weights, and random rollouts."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from megatron_fp4.learner.loss import Example, policy_loss
 from megatron_fp4.model.hooks import observed
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.model.weight_modules import Replicated
+from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.rollouts.record import Request, Rollout
 from megatron_fp4.sampler import Sampler
 from megatron_fp4.weights.load import load_policy
@@ -36,7 +37,7 @@ def learner_config(*overrides: str) -> Config:
 
 
 class Updates:
-    """A learner. With `free_network`, its experts are an eighth of those that it routes among."""
+    """A learner to time. With `free_network`, it holds an eighth of the routed experts."""
 
     def __init__(self, config: Config, free_network: bool = False) -> None:
         self.config = config
@@ -50,9 +51,9 @@ class Updates:
         return self.generator.integers(self.policy.architecture.vocab_size, size=count)
 
     def examples(self, lengths: Sequence[int], prompt: ArrayLike = (0,)) -> list[Example]:
-        """Random responses of these lengths, with random advantages."""
-        guess = -math.log(self.policy.architecture.vocab_size)
-        rollouts = [Rollout(prompt, self.random_ids(n), [guess] * n) for n in lengths]
+        """Return random responses of these lengths, with random advantages."""
+        uniform_logprob = -math.log(self.policy.architecture.vocab_size)
+        rollouts = [Rollout(prompt, self.random_ids(n), [uniform_logprob] * n) for n in lengths]
         return [Example(rollout, self.generator.normal()) for rollout in rollouts]
 
     def backward(self, examples: list[Example]) -> Scores:
@@ -60,25 +61,25 @@ class Updates:
         return self.learner.backward([example.rollout for example in examples], 1.0, loss)
 
     def seconds(self, examples: list[Example]) -> float:
-        """Of a complete update, with the optimizer and requantisation."""
+        """Time a complete update, with the optimizer step and requantisation."""
         lr = self.config.optim.lr
         return measure.seconds(lambda: (self.backward(examples), self.learner.step(lr)))
 
     def gradients(self, examples: list[Example]) -> list[Tensor]:
-        """They last until the next backward or step."""
+        """Return the gradient buffers, which the next backward or step overwrites."""
         self.backward(examples)
         return [p.main_grad for p in self.policy.parameters() if p.requires_grad]
 
     def routing(self, examples: list[Example]) -> Row:
-        """The fewest experts that a layer uses, and the rows that a token makes in a layer."""
+        """Return the fewest experts that any layer uses, and a token's mean rows in a layer."""
         counts: list[Tensor] = []
 
-        def note(*arguments: Any) -> None:
+        def record_rows(*arguments: Any) -> None:
             counts.append(arguments[-1].offsets.diff())
 
         with ExitStack() as stack:
             for operators in self.policy.operators.values():
-                stack.enter_context(observed(operators, "down", note))
+                stack.enter_context(observed(operators, "down", record_rows))
             tokens = self.backward(examples).tokens
         rows = torch.stack(counts)
         return {
@@ -87,7 +88,7 @@ class Updates:
         }
 
     def mismatch(self) -> float:
-        """Of responses that the model samples as it is now, in groups of two."""
+        """Sample from the current weights, and return the largest log-prob gap."""
         prompts = [self.random_ids(2000).tolist() for _ in range(2)]
         settings = self.config.rollout.model_copy(update={"max_new_tokens": 32})
         requests = [Request(prompts[seed // 2], seed) for seed in range(4)]
@@ -96,9 +97,9 @@ class Updates:
         return measure.checked_mismatch(self.policy, rollouts, learned)
 
 
-def gradient_errors(found: list[Tensor], expected: list[Tensor]) -> Row:
-    """How far one gradient is from another: all of it, and its worst tensor."""
-    errors = torch.stack([a.dist(b) for a, b in zip(found, expected, strict=True)])
+def gradient_errors(actual: list[Tensor], expected: list[Tensor]) -> Row:
+    """Return the relative error of the whole gradient, and that of its worst tensor."""
+    errors = torch.stack([a.dist(b) for a, b in zip(actual, expected, strict=True)])
     sizes = torch.stack([gradient.norm() for gradient in expected])
     return {
         "gradient error": float(errors.norm() / sizes.norm()),
@@ -108,7 +109,7 @@ def gradient_errors(found: list[Tensor], expected: list[Tensor]) -> Row:
 
 @torch.no_grad()
 def _become_one_rank_of_eight(policy: Policy) -> None:
-    policy.network.transport = FreeNetwork()
+    policy.dispatcher = TokenDispatcher(FreeNetwork(), policy.traffic)
     for block in policy.moe_blocks.values():
         router = block.get_parameter("router.weight")
         block.router = Replicated(RANKS * len(router), router.shape[1])
