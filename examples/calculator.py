@@ -23,7 +23,7 @@ def calculator(expression: str) -> str:
 
 
 def _evaluate(node: ast.expr) -> Fraction:
-    """Not `eval`, which would run whatever the model writes. An error goes back to the model."""
+    """Walk the syntax tree, as `eval` would run any code. The model is shown what this raises."""
     match node:
         case ast.Constant(int() | float() as number):
             return Fraction(str(number))

@@ -20,7 +20,7 @@ def compute_score(
     correct = math_reward(
         data_source, solution_str, ground_truth, extra_info, prompt, finish_reason
     )
-    # A box in the model's thinking is no answer, and a chat template may have opened that block.
+    # A box inside the thinking does not count. The chat template may have opened the think block.
     _, closed, reply = solution_str.rpartition("</think>")
     is_thinking = "<think>" in reply or (not closed and prompt.rstrip().endswith("<think>"))
     boxed = not is_thinking and reply.count("\\boxed{") == 1

@@ -1,10 +1,11 @@
-# Granite 3.1 1B-A400M on GSM8K with a calculator, on one GPU. `math` grades its last reply.
+# Granite 3.1 1B-A400M on GSM8K with a calculator, on one GPU. `math` grades the last turn.
 model:
   path: ibm-granite/granite-3.1-1b-a400m-instruct
 precision:
   recipe: nvfp4
 data:
   train: hf:openai/gsm8k:main:train
+  system_prompt: 'Reason step by step, and put your final answer in \boxed{}.'
   max_prompt_tokens: 768
 reward:
   function: math

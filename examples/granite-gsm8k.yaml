@@ -5,6 +5,7 @@ precision:
   recipe: nvfp4
 data:
   train: hf:openai/gsm8k:main:train
+  system_prompt: 'Reason step by step, and put your final answer in \boxed{}.'
   max_prompt_tokens: 512
   # Add held-out accuracy with: data.eval=hf:openai/gsm8k:main:test
 reward:

@@ -22,9 +22,8 @@ INSTRUCTION = (
 )
 VERDICT = re.compile(r"\b(CORRECT|INCORRECT)\W*$")
 
-# A key in reward.kwargs would be saved with the run's config.
 KEY = os.environ.get("JUDGE_API_KEY")
-# All calls in a worker share this client. reward.concurrency and reward.timeout_s are its limits.
+# All calls in a worker share this client. reward.concurrency and reward.timeout_s limit it.
 client = httpx.AsyncClient(
     headers={"Authorization": f"Bearer {KEY}"} if KEY else {},
     limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
@@ -35,7 +34,7 @@ client = httpx.AsyncClient(
 async def compute_score(
     prompt: str, solution_str: str, ground_truth: Any, url: str, model: str
 ) -> dict[str, float]:
-    """A judge that fails or gives no verdict raises, so the response is not taken for wrong."""
+    """Raise if the judge fails or gives no verdict, so that `reward.on_error` applies."""
     case = {"prompt": prompt, "reference": ground_truth, "response": solution_str}
     messages = [
         {"role": "system", "content": INSTRUCTION},

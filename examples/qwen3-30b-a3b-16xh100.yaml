@@ -1,10 +1,11 @@
 # DAPO on Qwen3-30B-A3B, on two nodes of 8 H100s.
-# It fits by this prediction, and has not been run at this size:
+# This config has not been run at this size. The planner predicts that it fits:
 #   megatron-fp4 plan examples/qwen3-30b-a3b-16xh100.yaml --gpu h100 --nodes 2
 model:
   path: Qwen/Qwen3-30B-A3B
 precision:
   recipe: nvfp4
+  kv_cache: fp8  # Nearly twice as many responses fit in the KV cache.
 parallel:
   tp: 2
   ep: 16
@@ -14,7 +15,7 @@ data:
 reward:
   function: math
   overlong_tokens: 4096
-  overlong_penalty: 0.5  # DAPO's 1.0 is against rewards of -1 and 1, and ours are 0 and 1.
+  overlong_penalty: 0.5  # DAPO's 1.0 is for rewards of -1 and 1. Ours are 0 and 1.
 rollout:
   prompts_per_step: 64
   group_size: 16
@@ -25,8 +26,8 @@ algorithm:
   average: token
   resample_rounds: 2
 learner:
-  micro_batch_tokens: 22528  # One sequence of the greatest length.
-  recompute: true
+  micro_batch_tokens: 22528  # The longest prompt plus the longest response.
+  recompute: auto
 optim:
   lr: 1.0e-6
   weight_decay: 0.1

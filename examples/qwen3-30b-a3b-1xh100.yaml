@@ -1,23 +1,26 @@
-# DAPO on Qwen3-30B-A3B, on one H100. The experts are frozen, so the card holds them only in
+# DAPO on Qwen3-30B-A3B, on one H100. The experts are frozen, so the GPU holds them only in
 # NVFP4, and the host holds their 58 GB in BF16 for checkpoints.
-# Its steps have run at this size, but only with random weights and short prompts
-# (docs/performance.md). With its own, it fits by this prediction:
+# Its steps have run at this size only with random weights, short prompts and 2,048-token responses
+# (docs/performance.md). The planner predicts that it fits as it stands here:
 #   megatron-fp4 plan examples/qwen3-30b-a3b-1xh100.yaml --gpu h100 --gpus-per-node 1
 model:
   path: Qwen/Qwen3-30B-A3B
 precision:
   recipe: nvfp4
+  kv_cache: fp8  # Nearly twice as many responses fit in the KV cache.
 data:
   train: hf:BytedTsinghua-SIA/DAPO-Math-17k
   max_prompt_tokens: 1024
+  # With thinking on, most responses would be cut off before their answer, and earn 0.
+  chat_template_args: {enable_thinking: false}
 reward:
   function: math
-  overlong_tokens: 512
-  overlong_penalty: 0.5  # DAPO's 1.0 is against rewards of -1 and 1, and ours are 0 and 1.
+  overlong_tokens: 1024
+  overlong_penalty: 0.5  # DAPO's 1.0 is for rewards of -1 and 1. Ours are 0 and 1.
 rollout:
   prompts_per_step: 16
   group_size: 8
-  max_new_tokens: 2048
+  max_new_tokens: 4096
 algorithm:
   clip_low: 0.2
   clip_high: 0.28
@@ -25,7 +28,7 @@ algorithm:
   resample_rounds: 2
 learner:
   freeze: ["*.mlp.gate_up.*", "*.mlp.down.*"]
-  recompute: true
+  recompute: auto
 optim:
   lr: 1.0e-6
   weight_decay: 0.1

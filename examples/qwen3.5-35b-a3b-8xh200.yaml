@@ -1,10 +1,11 @@
 # DAPO on Qwen3.5-35B-A3B's text model, on one node of 8 H200s.
-# It fits by this prediction, and has not been run at this size:
+# This config has not been run at this size. The planner predicts that it fits:
 #   megatron-fp4 plan examples/qwen3.5-35b-a3b-8xh200.yaml --gpu h200 --nodes 1
 model:
   path: Qwen/Qwen3.5-35B-A3B
 precision:
   recipe: nvfp4
+  kv_cache: fp8  # Nearly twice as many responses fit in the KV cache.
 parallel:
   ep: 8
 data:
@@ -13,20 +14,20 @@ data:
 reward:
   function: math
   overlong_tokens: 4096
-  overlong_penalty: 0.5  # DAPO's 1.0 is against rewards of -1 and 1, and ours are 0 and 1.
+  overlong_penalty: 0.5  # DAPO's 1.0 is for rewards of -1 and 1. Ours are 0 and 1.
 rollout:
   prompts_per_step: 64
   group_size: 16
   max_new_tokens: 20480
-  max_requests: 128  # Each holds 132 MiB of delta-net states.
+  max_requests: 128  # Each sequence holds 132 MiB of delta-net state.
 algorithm:
   clip_low: 0.2
   clip_high: 0.28
   average: token
   resample_rounds: 2
 learner:
-  micro_batch_tokens: 22528  # One sequence of the greatest length.
-  recompute: true
+  micro_batch_tokens: 22528  # The longest prompt plus the longest response.
+  recompute: auto
 optim:
   lr: 1.0e-6
   weight_decay: 0.1

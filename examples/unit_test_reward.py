@@ -24,7 +24,7 @@ from typing import Any
 
 CODE_BLOCK = re.compile(r"^```(?:python3?|py)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
-# An exit code would not do as the sign of success: the code could call `sys.exit(0)`.
+# Success is marked by a file and not by the exit code, because the code could call `sys.exit(0)`.
 RUNNER = """
 import json, pathlib, resource, sys
 case = json.load(sys.stdin)
@@ -40,7 +40,7 @@ passed.touch()
 def compute_score(
     solution_str: str, row: dict[str, Any], seconds: float = 5.0, memory_gib: float = 2.0
 ) -> dict[str, float]:
-    """Keep `seconds` below reward.timeout_s, so that slow code is wrong and not left ungraded."""
+    """Keep `seconds` below reward.timeout_s, so that slow code is wrong and not an error."""
     tests = row["tests"]
     blocks = CODE_BLOCK.findall(solution_str.rpartition("</think>")[2])
     correct = bool(blocks) and passes(blocks[-1], tests, seconds, int(memory_gib * 2**30))
