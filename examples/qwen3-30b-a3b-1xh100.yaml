@@ -1,7 +1,6 @@
-# DAPO on Qwen3-30B-A3B, on one H100. The experts are frozen, so the GPU holds them only in
-# NVFP4, and the host holds their 58 GB in BF16 for checkpoints.
-# Its steps have run at this size only with random weights, short prompts and 2,048-token responses
-# (docs/performance.md). The planner predicts that it fits as it stands here:
+# DAPO on Qwen3-30B-A3B, on one H100. LoRA adapters train attention and every expert. The GPU
+# holds the experts only in NVFP4, and the host holds the 60 GB of their BF16 base (docs/lora.md).
+# It has never run on a GPU. The planner predicts that it fits:
 #   megatron-fp4 plan examples/qwen3-30b-a3b-1xh100.yaml --gpu h100 --gpus-per-node 1
 model:
   path: Qwen/Qwen3-30B-A3B
@@ -26,12 +25,12 @@ algorithm:
   clip_high: 0.28
   average: token
   resample_rounds: 2
+lora:
+  rank: 16
 learner:
-  freeze: ["*.mlp.gate_up.*", "*.mlp.down.*"]
   recompute: auto
 optim:
-  lr: 1.0e-6
-  weight_decay: 0.1
+  lr: 1.0e-5  # Adapters want about ten times the rate of whole weights.
   warmup_steps: 20
 run:
   dir: runs/qwen3-30b-a3b-1xh100

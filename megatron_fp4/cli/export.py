@@ -11,8 +11,11 @@ from megatron_fp4.cli.arguments import Settings, app, path_option, start_up_for_
 @app.command()
 def export(
     format: Annotated[
-        Literal["hf", "nvfp4"],
-        typer.Option(help="hf: BF16, for transformers. nvfp4: ModelOpt's format, for a server."),
+        Literal["hf", "nvfp4", "peft"],
+        typer.Option(
+            help="hf: BF16, for transformers. nvfp4: ModelOpt's format, for a server. "
+            "peft: only a LoRA run's adapters."
+        ),
     ],
     output: Annotated[Path, path_option("The folder to create. It may exist if empty.")],
     calibration_rows: Annotated[
@@ -25,6 +28,10 @@ def export(
 ) -> None:
     """Write model.path as a Hugging Face folder, with its tokenizer."""
     config = start_up_for_model(settings)
+    from megatron_fp4.export.adapter import export_adapter
     from megatron_fp4.export.command import export_model
 
-    export_model(config, format, output, calibration_rows, calibration_tokens)
+    if format == "peft":
+        export_adapter(config, output)
+    else:
+        export_model(config, format, output, calibration_rows, calibration_tokens)

@@ -15,11 +15,11 @@ from megatron_fp4.config.schema import Config, warn_if_past_positions
 from megatron_fp4.config.training import AlgorithmConfig
 from megatron_fp4.errors import UserError
 from megatron_fp4.families.architecture import Architecture
-from megatron_fp4.plan.advice import advice
+from megatron_fp4.plan.advice import SUGGESTED_RANK, advice
 from megatron_fp4.plan.card import CARD_GIB
 from megatron_fp4.plan.memory import Cluster, MemoryPlan, plan_memory
 from megatron_fp4.plan.recompute import describe_levels
-from megatron_fp4.plan.search import MAX_NODES, nodes_that_fit, search
+from megatron_fp4.plan.search import MAX_NODES, fits_with_lora, nodes_that_fit, search
 from megatron_fp4.plan.sizes import GIB
 
 _HOST_GIB_PER_GPU = 224
@@ -123,8 +123,10 @@ def _search(
     if not candidates:
         nodes = nodes_that_fit(architecture, config, cluster, reference)
         remedy = f"One fits on {nodes} nodes" if nodes else f"None fits on {MAX_NODES} nodes either"
+        if not config.lora.rank and fits_with_lora(architecture, config, cluster, reference):
+            remedy += f", and one fits here with lora.rank={SUGGESTED_RANK}"
         raise UserError(
-            f"No layout fits {cards}. {remedy}. To use less memory, freeze the experts with "
+            f"No layout fits {cards}. {remedy}. To use less memory, freeze weights with "
             "learner.freeze, or lower rollout.max_new_tokens or learner.micro_batch_tokens."
         )
 

@@ -6,6 +6,7 @@ from pydantic import ValidationError, model_validator
 
 from megatron_fp4.config.data import DataConfig
 from megatron_fp4.config.learner import LearnerConfig, OptimConfig
+from megatron_fp4.config.lora import LoraConfig
 from megatron_fp4.config.model import ModelConfig, ParallelConfig, PrecisionConfig
 from megatron_fp4.config.recipes import RECIPES
 from megatron_fp4.config.reference import DistillConfig, ReferenceConfig
@@ -30,6 +31,7 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     reference: ReferenceConfig = ReferenceConfig()
     distill: DistillConfig = DistillConfig()
+    lora: LoraConfig = LoraConfig()
     learner: LearnerConfig = LearnerConfig()
     optim: OptimConfig = OptimConfig()
     eval: EvalConfig = EvalConfig()

@@ -145,7 +145,7 @@ def _write(
     input_scales: Mapping[str, float],
 ) -> int:
     """Write every file on rank 0, and return the weights' size. The other ranks send theirs."""
-    tower = find_vision_tower(source)
+    tower = find_vision_tower(source, config.lora.base)
     hf = source.hf_config if tower else without_vision(source.hf_config)
     describe(folder, source, hf, config, nvfp4_layers)
     tensors = _tensors(policy, architecture_of(hf), input_scales, as_modelopt=bool(nvfp4_layers))

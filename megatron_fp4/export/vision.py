@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_fp4.config.loading import RUN_CONFIG, load_config
 from megatron_fp4.errors import UserError
 from megatron_fp4.terminal import say, warn
+from megatron_fp4.weights.checkpoint.folder import is_checkpoint
 from megatron_fp4.weights.hf.files import SafetensorsFolder
 from megatron_fp4.weights.source import ModelSource, find_model
 
@@ -33,12 +34,15 @@ class VisionTower:
             shutil.copyfile(file, folder / file.name)
 
 
-def find_vision_tower(source: ModelSource) -> VisionTower | None:
-    """Return the original model's vision tower, or None if the export can only be a text model."""
+def find_vision_tower(source: ModelSource, moved_base: str | None) -> VisionTower | None:
+    """Return the original model's vision tower, or None if the export can only be a text model.
+
+    `moved_base` is the value of `lora.base`.
+    """
     if "vision_config" not in source.hf_config:
         return None
     try:
-        original = _original(source)
+        original = _original(source, moved_base)
         weights = SafetensorsFolder(original.weights_folder())
         names = [n for n in weights.files if n.startswith(source.architecture.vision_prefixes)]
         if not names:
@@ -56,12 +60,16 @@ def find_vision_tower(source: ModelSource) -> VisionTower | None:
     return VisionTower(weights, names, processor_files)
 
 
-def _original(source: ModelSource) -> ModelSource:
+def _original(source: ModelSource, moved_base: str | None) -> ModelSource:
     """Return the Hugging Face model that a run, or a chain of runs, started from."""
     seen = set()
     while source.folder is not None and source.is_checkpoint and source.folder not in seen:
         seen.add(source.folder)
-        source = find_model(load_config(source.folder / RUN_CONFIG).model)
+        start = load_config(source.folder / RUN_CONFIG).model
+        base = source.lora and (moved_base or source.lora.base.path)
+        if base and not is_checkpoint(Path(base)):  # A run's copy of its base has no tower.
+            start = start.model_copy(update={"path": base})
+        source = find_model(start)
     if source.folder is None or source.is_checkpoint:
         raise UserError("The model that the run started from is not known.")
     return source

@@ -135,9 +135,13 @@ class DeltaNet:
         ):
             shape = (self.qkv_rows, *row)
             form = HFParts({f"{hf}.{hf_name}.weight": shape}, self.key_heads, sections)
-            yield sharded(name, shape, Kind.PROJECTION, form)
+            yield replace(sharded(name, shape, Kind.PROJECTION, form), adaptable=len(row) == 1)
         pairs: dict[str, Shape] = {f"{hf}.in_proj_{p}.weight": (heads, hidden_size) for p in "ba"}
-        yield sharded("linear_ba", (2 * heads, hidden_size), Kind.PROJECTION, HFParts(pairs, heads))
+        # Like a router, this gives a few gates for each token, and LoRA leaves it frozen.
+        gates = sharded(
+            "linear_ba", (2 * heads, hidden_size), Kind.PROJECTION, HFParts(pairs, heads)
+        )
+        yield replace(gates, adaptable=False)
         # Published models store some of a delta-net's vectors in FP32.
         for name, hf_name in (("log_rate", "A_log"), ("step_bias", "dt_bias")):
             forms = stored_whole((heads,), f"{hf}.{hf_name}")

@@ -99,6 +99,7 @@ class Parameter:
     layer: the index of its layer, or None outside the layers.
     quantized: whether its layer's recipe applies to it.
     trainable: false for a parameter that is never trained, whatever `learner.freeze` says.
+    adaptable: false for a projection that never gets a LoRA adapter.
     keeps_fp32: whether it is held in FP32, and not in `dtype`, if the model stores it in FP32.
     """
 
@@ -110,6 +111,7 @@ class Parameter:
     layer: int | None = None
     quantized: bool = False
     trainable: bool = True
+    adaptable: bool = True
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     keeps_fp32: bool = False
 

@@ -17,19 +17,19 @@ from megatron_fp4.errors import UserError
 from megatron_fp4.learner.packing import MicroBatch
 from megatron_fp4.learner.schedule import Schedule
 from megatron_fp4.model.head import Objective, Teacher
+from megatron_fp4.model.host_copy import HostCopy
 from megatron_fp4.model.policy import Policy
-
-# torch rounds each pinned allocation up to a power of two. Pieces of this size waste little.
-_PIECE_BYTES = 1 << 24
 
 
 class Reference:
     """Takes over a loaded `model`, whose weights must not be read outside `run` from then on.
 
+    is_start: whether the policy started from `model`. The base of the policy's LoRA adapters is
+        then already on the host, and is not copied again.
     vocab_size: the number of tokens that both this model and the policy have.
     """
 
-    def __init__(self, model: Policy, policy: Policy) -> None:
+    def __init__(self, model: Policy, policy: Policy, *, is_start: bool = False) -> None:
         self.model = model.eval()
         self.vocab_size = min(model.architecture.vocab_size, policy.architecture.vocab_size)
         head = model.head_weight if model.post_process else None
@@ -38,8 +38,9 @@ class Reference:
             for _, module in model.named_weights()
             for tensor in (module.weight, *(module.packed.tensors() if module.packed else ()))
         ]
+        bases = _adapters_bases(model, policy) if is_start else {}
         self._head = [_Offloaded(tensor) for tensor in tensors if tensor is head]
-        self._layers = [_Offloaded(tensor) for tensor in tensors if tensor is not head]
+        self._layers = [_Offloaded(x, bases.get(x)) for x in tensors if x is not head]
 
     @contextmanager
     def run(self, schedule: Schedule, objective: Objective) -> Iterator["ReferencePass"]:
@@ -58,6 +59,16 @@ class Reference:
             with _on_device(self._layers), torch.no_grad():
                 states = schedule.run(self.model, keep)
             yield ReferencePass(self, states, objective)
+
+
+def _adapters_bases(model: Policy, policy: Policy) -> dict[Tensor, HostCopy]:
+    """Return the host copies that `policy` holds of the BF16 weights of its starting `model`."""
+    adapters = {name: module.lora for name, module in policy.named_weights()}
+    return {
+        module.weight: adapter.base
+        for name, module in model.named_weights()
+        if (adapter := adapters[name]) and not adapter.is_spread and module.packed is None
+    }
 
 
 class ReferencePass:
@@ -82,32 +93,25 @@ class ReferencePass:
 
 
 class _Offloaded:
-    """Moves a tensor's values to the host and frees its memory, without waiting for the device."""
+    """Frees a tensor's memory. Its values go to the host, unless a `copy` is there already."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, copy: HostCopy | None = None) -> None:
         self._tensor = tensor
         self._storage = tensor.untyped_storage()
         self._size = self._storage.nbytes()
-        self._pieces = [
-            torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda).copy_(
-                piece, non_blocking=True
-            )
-            for piece in self._device_pieces()
-        ]
+        self._copy = copy or HostCopy(self._as_bytes())
         self.free()
 
     def restore(self) -> Tensor:
         self._storage.resize_(self._size)
-        for piece, values in zip(self._device_pieces(), self._pieces, strict=True):
-            piece.copy_(values, non_blocking=True)
+        self._copy.copy_to(self._as_bytes())
         return self._tensor
 
     def free(self) -> None:
         self._storage.resize_(0)
 
-    def _device_pieces(self) -> tuple[Tensor, ...]:
-        as_bytes = torch.empty(0, dtype=torch.uint8, device=self._storage.device)
-        return as_bytes.set_(self._storage).split(_PIECE_BYTES)
+    def _as_bytes(self) -> Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=self._storage.device).set_(self._storage)
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class Attention(MegatronModule):
         """`x` is [tokens / TP, H] BF16, and so is the result."""
         ops, rowwise, bias = self.operators, Recompute.ROWWISE, weight_of(self.qkv_bias)
         x = recomputed(rowwise, gather_tokens, x, self.tp_group)
-        columns = recomputed(Recompute.QKV, ops.qkv, x, self.linear_qkv.weight, bias)
+        columns = recomputed(Recompute.QKV, self.linear_qkv.project, ops.qkv, x, bias)
         cache = write = None
         if context.cache is not None:
             cache = context.cache.layers[self.local_index]
@@ -62,7 +62,7 @@ class Attention(MegatronModule):
         qkv, gate = recomputed(rowwise, self._norm_and_rotate, columns, context.positions, write)
         heads = ops.attention(qkv, context.sequences, self.description.scale, cache)
         heads = recomputed(rowwise, self._gate_and_exchange, heads, gate)
-        return ops.attention_output(heads, self.linear_proj.weight, weight_of(self.proj_bias))
+        return self.linear_proj.project(ops.attention_output, heads, weight_of(self.proj_bias))
 
     def _norm_and_rotate(
         self, columns: Tensor, positions: Tensor, write: CacheWrite | None

@@ -51,7 +51,7 @@ class DeltaNet(MegatronModule):
         cache = None if context.cache is None else context.cache.states[self.local_index]
         rowwise, taps = Recompute.ROWWISE, self.convolution.weight
         x = recomputed(rowwise, gather_tokens, x, self.tp_group)
-        inputs = recomputed(Recompute.QKV, ops.qkv, x, self.linear_qkv.weight, None)
+        inputs = recomputed(Recompute.QKV, self.linear_qkv.project, ops.qkv, x, None)
         inputs = inputs.view(len(x), -1, 2 + description.values_per_key, description.head_dim)
         qkv = recomputed(rowwise, ops.convolution, inputs, taps, context.placement, cache)
         gates = ops.delta_gates(
@@ -60,9 +60,9 @@ class DeltaNet(MegatronModule):
         heads = ops.delta_rule(qkv, gates, context.placement, cache)
         if cache is not None:
             cache.keep(context.placement, inputs, qkv, gates)
-        z = recomputed(Recompute.QKV, ops.gate_projection, x, self.linear_z.weight)
+        z = recomputed(Recompute.QKV, self.linear_z.project, ops.gate_projection, x)
         heads = recomputed(rowwise, self._gate_and_exchange, heads, z.view(heads.shape))
-        return ops.attention_output(heads, self.linear_proj.weight, None)
+        return self.linear_proj.project(ops.attention_output, heads, None)
 
     def _gate_and_exchange(self, heads: Tensor, z: Tensor) -> Tensor:
         """Apply the gated norm, and return all heads of this rank's tokens: [tokens / TP, W]."""

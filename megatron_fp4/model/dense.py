@@ -41,6 +41,6 @@ class BF16MLP(nn.Module):
     def forward(self, x: Tensor, *_: object) -> Tensor:
         """`x` is [tokens / TP, H] BF16, and so is the result."""
         ops = self.operators
-        gate_up = recomputed(Recompute.GATE_UP, ops.bf16_gate_up, x, self.gate_up.weight)
+        gate_up = recomputed(Recompute.GATE_UP, self.gate_up.project, ops.bf16_gate_up, x)
         hidden = recomputed(Recompute.ROWWISE, ops.bf16_activation, gate_up)
-        return ops.bf16_down(hidden, self.down.weight)
+        return self.down.project(ops.bf16_down, hidden)

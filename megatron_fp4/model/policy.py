@@ -1,7 +1,7 @@
 """The policy: the one model object that both the sampler and the learner run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
@@ -12,12 +12,21 @@ from torch import Tensor, nn
 
 from megatron_fp4.config.schema import Config
 from megatron_fp4.families.architecture import Architecture
+from megatron_fp4.families.lora import Factors
+from megatron_fp4.families.parameters import Parameter, Sharding
+from megatron_fp4.model.adapter import Adapter
 from megatron_fp4.model.forward_context import ForwardContext, MoEContext
 from megatron_fp4.model.head import HeadOutput, Teacher, head_logprobs, padded_vocabulary
 from megatron_fp4.model.operators import FUSED_ROLES, operators_for
 from megatron_fp4.model.routed_experts import RoutedExperts
 from megatron_fp4.model.specs import layer_spec, transformer_config
-from megatron_fp4.model.weight_modules import RMSNorm, WeightModule
+from megatron_fp4.model.weight_modules import (
+    ExpertProjection,
+    Replicated,
+    RMSNorm,
+    RowSharded,
+    WeightModule,
+)
 from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.parallel.tensor import gather_columns, gather_tokens, own_tokens
 from megatron_fp4.parallel.traffic import Traffic
@@ -28,6 +37,7 @@ from megatron_fp4_kernels.gemm.linear import linear_forward
 class Policy(GPTModel):
     """This rank's shard of the model. `load_policy` builds one and loads its weights.
 
+    factors: the LoRA factors of the whole model, by name. Most models have none.
     operators: the operators of each local layer, by the layer's index in the whole model.
     dispatcher: exchanges tokens within the learner's EP group.
     traffic: the bytes that the learner's and the sampler's exchanges have sent from this rank.
@@ -68,6 +78,7 @@ class Policy(GPTModel):
         # set after construction, because Megatron's head, which never runs, would require apex.
         self.config.gradient_accumulation_fusion = True
         self.architecture = architecture
+        self.factors: dict[str, Parameter] = {}
         self.precision = config.precision
         self.operators = operators
         self._unwrapped = self._fusable_operators()
@@ -75,6 +86,14 @@ class Policy(GPTModel):
         self.dispatcher = TokenDispatcher(Transport(self.pg_collection.ep), self.traffic)
         self.first_layer = layers.start
         self.rollout_ep = config.parallel.ep
+
+    def add_adapters(self, adapters: Mapping[str, Factors], scale: float) -> None:
+        """Give the named weights their LoRA adapters, whose values are then to be loaded."""
+        self.factors = {factor.name: factor for pair in adapters.values() for factor in pair}
+        for name, module in list(self.named_weights()):
+            if name in adapters:
+                a, b = (self._factor_module(factor, module) for factor in adapters[name])
+                module.lora = Adapter(a, b, scale)
 
     def hidden_states(self, tokens: Tensor, context: ForwardContext) -> Tensor:
         """Run this pipeline stage on `tokens` [tokens] int64. Returns [tokens / TP, 1, H] BF16."""
@@ -137,8 +156,13 @@ class Policy(GPTModel):
             return self.shared_embedding_or_output_weight()
         return self.output_layer.weight
 
+    @property
+    def parameter_table(self) -> dict[str, Parameter]:
+        """Every parameter of the whole model by name, with any LoRA factors last."""
+        return self.architecture.parameters | self.factors
+
     def named_weights(self) -> Iterator[tuple[str, WeightModule]]:
-        """Yield each local weight's module, with its name in `architecture.parameters`."""
+        """Yield each local weight's module, with its name in `parameter_table`."""
         for name, module in self.named_modules():
             if isinstance(getattr(module, "weight", None), nn.Parameter):
                 if not isinstance(module, WeightModule):
@@ -161,14 +185,23 @@ class Policy(GPTModel):
         return MoEContext(weights, self.dispatcher)
 
     def requantize(self) -> None:
-        """Update the packed copies of the trained weights. Call this after each optimizer step."""
+        """Merge any adapters, and pack the trained weights. Call this after each optimizer step."""
         for _, module in self.named_weights():
-            if module.weight.requires_grad:
+            if module.learned[0].requires_grad:
                 module.requantize()
 
     def gather_rows(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """Return the last stage's `hidden_states` at token indices `rows`: [rows, H] BF16."""
         return gather_tokens(hidden.squeeze(1), self.pg_collection.tp).index_select(0, rows)
+
+    def _factor_module(self, factor: Parameter, weight: WeightModule) -> WeightModule:
+        if factor.sharding is Sharding.REPLICATED:
+            return Replicated(*factor.shape)
+        if factor.sharding is Sharding.TENSOR:
+            return RowSharded(*factor.shape, group=self.pg_collection.tp)
+        experts = weight.shape[0]
+        shape = (experts, factor.shape[1], factor.shape[2])
+        return ExpertProjection(shape, self.precision.bf16_recipe, weight.rows.start // experts)
 
     def _fusable_operators(self) -> list[object]:
         return [getattr(ops, role) for ops in self.operators.values() for role in FUSED_ROLES]

@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from megatron_fp4.config.recipes import Recipe
 from megatron_fp4.config.recompute import Recompute
+from megatron_fp4.model.adapter import Gradients
 from megatron_fp4.model.forward_context import ExpertWeights
 from megatron_fp4.model.operators import Operators
 from megatron_fp4.model.recompute import is_recomputed
@@ -68,8 +69,8 @@ class RoutedExperts(MegatronModule):
         ids: [tokens, top_k] int32, the chosen experts, or -1 for none.
         operands: the experts that this rank computes. A backward needs them to be its own.
         """
-        parameters = self.gate_up.weight, self.down.weight
-        return _Experts.apply(x, probs, *parameters, ids, self, operands, exchange)
+        learned = *self.gate_up.learned, *self.down.learned
+        return _Experts.apply(x, probs, ids, self, operands, exchange, *learned)
 
     def apply_experts(
         self, x: Rows, operands: ExpertWeights, grouping: Grouping
@@ -83,7 +84,7 @@ class RoutedExperts(MegatronModule):
 class _Experts(Function):
     """The experts' weighted sum, with a backward that is straight-through for the quantisers.
 
-    The two parameters are inputs only so that autograd can give them their gradients.
+    The learned parameters are inputs only so that autograd can give them their gradients.
     """
 
     @staticmethod
@@ -91,12 +92,11 @@ class _Experts(Function):
         ctx: Any,
         x: Tensor,
         probs: Tensor,
-        _gate_up_parameter: Tensor,
-        _down_parameter: Tensor,
         ids: Tensor,
         module: RoutedExperts,
         operands: ExpertWeights,
         exchange: Exchange,
+        *_learned: Tensor,
     ) -> Tensor:
         ops = module.operators
         received = exchange.dispatch(ops.expert_input(x), ids, operands.experts)
@@ -115,7 +115,7 @@ class _Experts(Function):
         return ops.combine(*exchange.combine(outputs), probs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         module, exchange, grouping = ctx.module, ctx.exchange, ctx.exchange.grouping
         ops, (probs, gate_up, *saved) = module.operators, ctx.saved_tensors
         x: Rows
@@ -145,16 +145,11 @@ class _Experts(Function):
         )
         # The gradients of `x` and `probs` travel while the weight gradients are computed.
         wait_for_input_grads = exchange.start_dispatch_backward(x_grad, inner.weights)
-        gate_up_grad = _gate_up_gradient(module.gate_up.weight, inner.gate_up, x, exchange)
+        gate_up_grads = _gate_up_gradients(module.gate_up, x, inner.gate_up, exchange)
         if not ctx.may_queue:
             exchange.run_oldest_deferred()
-        down_grad = accumulate(
-            module.down.weight,
-            lambda main_grad: weight_gradient(
-                main_grad, grad, inner.weighted_hidden, grouping, gather_x=False
-            ),
-        )
-        return *wait_for_input_grads(), gate_up_grad, down_grad, None, None, None, None
+        down_grads = _gradients(module.down, grad, inner.weighted_hidden, grouping, False)
+        return *wait_for_input_grads(), None, None, None, None, *gate_up_grads, *down_grads
 
 
 def _parts(rows: Rows) -> list[Tensor]:
@@ -162,15 +157,34 @@ def _parts(rows: Rows) -> list[Tensor]:
     return [rows.codes, rows.scales, rows.global_scale]
 
 
-def _gate_up_gradient(weight: Tensor, grad: Tensor, x: Rows, exchange: Exchange) -> Tensor | None:
-    """Return gate_up's weight gradient, or None if it goes to `main_grad`, maybe deferred."""
-    grouping = exchange.grouping
+def _gradients(
+    projection: ExpertProjection, tokens: Rows, rows: Tensor, grouping: Grouping, reads_tokens: bool
+) -> Gradients:
+    """Return the gradients of `projection.learned`, with None for any that went to `main_grad`.
+
+    `tokens` is [tokens, H] and `rows` is [rows, M]. If the projection `reads_tokens`, they are its
+    input and its output's gradient, and otherwise the reverse.
+    """
+
+    def token_values() -> Tensor:
+        return dequantize(tokens) if isinstance(tokens, Quantized) else tokens
 
     def add_to(acc: Tensor) -> None:
-        values = dequantize(x) if isinstance(x, Quantized) else x
-        weight_gradient(acc, grad, values, grouping, gather_x=True)
+        grad, x = (rows, token_values()) if reads_tokens else (token_values(), rows)
+        weight_gradient(acc, grad, x, grouping, gather_x=reads_tokens)
 
-    if weight.requires_grad and has_main_grad(weight):
-        exchange.defer(partial(accumulate, weight, add_to))
-        return None
-    return accumulate(weight, add_to)
+    if projection.lora is not None:
+        return projection.lora.expert_gradients(token_values(), rows, grouping)
+    return (accumulate(projection.weight, add_to),)
+
+
+def _gate_up_gradients(
+    projection: ExpertProjection, x: Rows, grad: Tensor, exchange: Exchange
+) -> Gradients:
+    """Return gate_up's `_gradients`. If they go to `main_grad`, the exchange may defer them."""
+    compute = partial(_gradients, projection, x, grad, exchange.grouping, reads_tokens=True)
+    learned = projection.learned
+    if learned[0].requires_grad and has_main_grad(learned[0]):
+        exchange.defer(compute)
+        return (None,) * len(learned)
+    return compute()

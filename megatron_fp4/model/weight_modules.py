@@ -1,9 +1,10 @@
-"""The modules that each own one weight: its parameter, its format and its packed copy.
+"""The modules that each own one weight: its parameter, its packed copy and its adapter.
 
 Loading, saving, exporting and requantising all go through `WeightModule`, so none of them needs to
 know what kind of weight it handles. The subclasses only say how the ranks divide the weight.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from torch import Tensor, nn
 
 from megatron_fp4.config.recipes import Recipe
+from megatron_fp4.model.adapter import Adapter
 from megatron_fp4.parallel import world
 from megatron_fp4_kernels.formats.nvfp4 import Quantized
 from megatron_fp4_kernels.formats.quantize import dequantize
@@ -26,6 +28,8 @@ class WeightModule(nn.Module):
     weight: the parameter that the optimizer updates. A packed weight's parameter is empty before
         `fill` and after `release`, and is on the host after `move_to_host`.
     packed: the NVFP4 copy that the forward reads, or None if it reads the parameter.
+    lora: the adapter, if the weight has one. The parameter is then frozen, and holds the merged
+        values.
     shape: the shard's shape, whether or not the parameter is allocated.
     rows: the rows of the whole weight that the shard holds.
     """
@@ -36,6 +40,7 @@ class WeightModule(nn.Module):
         super().__init__()
         self.weight = weight
         self.packed: PackedWeights | None = None
+        self.lora: Adapter | None = None
         self.shape = shape or tuple(weight.shape)
         self.rows = slice(shard_index * self.shape[0], (shard_index + 1) * self.shape[0])
         self._has_imported_codes = False
@@ -44,6 +49,18 @@ class WeightModule(nn.Module):
     def operand(self) -> Weights:
         """The weight in the format that the forward multiplies by."""
         return self.weight if self.packed is None else self.packed
+
+    @property
+    def learned(self) -> tuple[Tensor, ...]:
+        """The parameters that get this weight's gradient, unless they are frozen."""
+        return (self.weight,) if self.lora is None else self.lora.factors
+
+    def project(self, operator: Callable[..., Tensor], x: Tensor, *bias: Tensor | None) -> Tensor:
+        """Apply a linear `operator` with this weight, so that its backward reaches `learned`."""
+        output = operator(x, self.weight, *bias)
+        if self.lora is None or not torch.is_grad_enabled():
+            return output
+        return self.lora.attach(x, output)
 
     def imported_codes(self) -> Quantized | None:
         """Return the NVFP4 values that `fill` was given, unless they were requantised since.
@@ -72,7 +89,7 @@ class WeightModule(nn.Module):
         if isinstance(values, Tensor):
             self.weight[: len(values)] = values
             self.weight[len(values) :] = 0
-            self.requantize()
+            self._pack()
             return
         parts = (values.codes, values.scales, values.global_scale)
         on_device = Quantized(*(part.to(self.weight.device) for part in parts))
@@ -82,7 +99,19 @@ class WeightModule(nn.Module):
             self._has_imported_codes = True
 
     def requantize(self) -> None:
-        """Quantise the parameter into the packed copy, in place, if there is a packed copy."""
+        """Make what the forward reads follow the `learned` parameters, in place."""
+        if self.lora is None:
+            self._pack()
+            return
+        # The merged BF16 values of packed experts are on the device only during this call.
+        is_released = not len(self.weight)
+        self.allocate()
+        self.lora.merge_into(self.weight)
+        self._pack()
+        if is_released:
+            self.release()
+
+    def _pack(self) -> None:
         if self.packed is not None:
             self.packed.quantize_from(self.weight.detach())
             self._has_imported_codes = False

@@ -9,6 +9,7 @@ from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import UserError
 
 Phase = Literal["loading", "rollout", "reference", "update", "host"]
+SUGGESTED_RANK = 16
 
 # torch, CUDA, NCCL, cuBLAS and Triton all raise a RuntimeError, each with a different message.
 _DEVICE_OOM = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|Failed to CUDA calloc")
@@ -20,8 +21,9 @@ def advice(phase: Phase, config: Config) -> str:
     offload = [] if config.optim.offload else ["optim.offload=true"]
     recompute = {False: ["learner.recompute=auto"], "auto": ["learner.recompute=true"], True: []}
     more_ranks = "more ranks with a larger parallel.ep or parallel.pp"
+    lora = "a smaller lora.rank" if config.lora.rank else f"lora.rank={SUGGESTED_RANK}"
     changes = {
-        "loading": [*offload, "learner.freeze for the experts", more_ranks],
+        "loading": [*offload, lora, more_ranks],
         "rollout": [
             "a smaller rollout.kv_cache_gb or rollout.max_batch_tokens",
             *(["a larger rollout.ep"] if config.parallel.ep > (config.rollout.ep or 1) else []),

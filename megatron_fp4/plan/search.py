@@ -9,6 +9,7 @@ from megatron_fp4.config.model import ParallelConfig
 from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import UserError
 from megatron_fp4.families.architecture import Architecture
+from megatron_fp4.plan.advice import SUGGESTED_RANK
 from megatron_fp4.plan.memory import Cluster, MemoryPlan, plan_memory
 from megatron_fp4.plan.reference import UnsuitableReferenceLayout
 from megatron_fp4.plan.rollout_ep import USEFUL_CACHE_SHARE, UnsuitableRolloutEP
@@ -99,6 +100,19 @@ def nodes_that_fit(
             return next(filter(fits, range(too_few + 1, enough)), enough)
         too_few = enough
     return None
+
+
+def fits_with_lora(
+    architecture: Architecture, config: Config, cluster: Cluster, reference: Architecture | None
+) -> bool:
+    """Return whether some layout would fit if adapters were trained, and not whole weights."""
+    lora = config.lora.model_copy(update={"rank": SUGGESTED_RANK})
+    try:
+        return any(
+            _fitting(architecture, config.model_copy(update={"lora": lora}), cluster, reference)
+        )
+    except UserError:  # The config leaves no weight that an adapter could train.
+        return False
 
 
 def _fitting(

@@ -1,6 +1,6 @@
 """Count the bytes that one rank of a pipeline stage holds in each phase of a training step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from megatron_fp4.config.learner import OFFLOAD_CHUNK
@@ -8,7 +8,8 @@ from megatron_fp4.config.recompute import Levels, Recompute
 from megatron_fp4.config.schema import Config
 from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.families.drafter import DrafterShape
-from megatron_fp4.families.dtypes import DTYPE_BYTES, FP32, NVFP4
+from megatron_fp4.families.dtypes import BF16, DTYPE_BYTES, FP32, NVFP4
+from megatron_fp4.families.lora import Factors, adapters_for
 from megatron_fp4.families.parameters import Parameter, Sharding
 from megatron_fp4.plan.activations import Forward, LayerKind
 from megatron_fp4.plan.card import update_limit
@@ -39,6 +40,7 @@ class Stage:
 
     page_bytes: the size of one KV page, over the stage's layers.
     slots_bytes: the size of the recurrent state of a full decode batch, over the stage's layers.
+    adapted: the stage's weights that have LoRA adapters.
     reference: the same stage of the reference model, if the run has one.
     drafter: the bytes of the learned drafter, if the run trains one.
     """
@@ -48,6 +50,7 @@ class Stage:
         sizes: RankSizes,
         index: int,
         residence: dict[str, Residence],
+        adapters: Mapping[str, Factors],
         reference: "Stage | None" = None,
         drafter: DrafterShape | None = None,
     ) -> None:
@@ -78,7 +81,10 @@ class Stage:
         self.slots_bytes = sizes.requests * sum(cache.slot_bytes for cache in caches)
         self.parameters = list(architecture.stage_parameters(index, config.parallel.pp))
         self.packed = [p for p in self.parameters if architecture.is_packed(p, config.precision)]
-        self.trained = [p for p in self.parameters if residence[p.name] is Residence.TRAINED]
+        self.adapted = [p for p in self.parameters if p.name in adapters]
+        self.factors = [factor for p in self.adapted for factor in adapters[p.name]]
+        whole = [p for p in self.parameters if residence[p.name] is Residence.TRAINED]
+        self.trained = whole + self.factors
         self.on_card = [p for p in self.parameters if residence[p.name].is_on_card]
         self.on_host = [p for p in self.parameters if residence[p.name] is Residence.HOST]
         self.reference = reference
@@ -91,6 +97,7 @@ class Stage:
         return {
             "BF16 weights": self._bytes(self.on_card),
             "NVFP4 experts": NVFP4 * self._elements(self.packed),
+            **({"LoRA adapters": self._bytes(self.factors)} if self.factors else {}),
             "master weights and Adam": 0 if self.config.optim.offload else self._optimizer_bytes,
             "tables and buffers": rope_table + _CUBLAS_WORKSPACE_BYTES,
             **({"drafter": self.drafter.resident} if self.drafter else {}),
@@ -143,6 +150,8 @@ class Stage:
             candidates.append(
                 (0, _OPTIMIZER_BYTES_PER_ELEMENT * min(OFFLOAD_CHUNK, self._elements(self.trained)))
             )
+        if self.adapted:  # A merge holds one weight in BF16, and its new codes.
+            candidates.append((0, (BF16 + NVFP4) * max(map(self.sizes.elements, self.adapted))))
         if self.drafter:
             candidates.append((0, self.drafter.update_scratch(self._micro_batch_tokens)))
         activations, temporaries = max(candidates, key=sum)
@@ -209,15 +218,22 @@ class Stage:
             "processes": _RANK_BYTES + workers * _WORKER_BYTES + tokens * _ROLLOUT_BYTES_PER_TOKEN,
             "master weights and Adam": offloaded,
             "frozen experts": self._bytes(self.on_host) if writes_experts else 0,
+            **({"LoRA base": self._bytes(self.adapted)} if self.adapted else {}),
             "saving": max(self._largest_saved_bytes, backup),
             **({REFERENCE: self._reference_host_bytes(self.reference)} if self.reference else {}),
             **({"drafter": drafter.host_bytes(self._micro_batch_tokens)} if drafter else {}),
         }
 
     def _reference_host_bytes(self, reference: "Stage") -> float:
-        """Return the bytes of the reference's weights, and of its hidden states in an update."""
+        """Return the bytes of the reference's weights, and of its hidden states in an update.
+
+        The starting model reads the adapters' base wherever it computes in BF16.
+        """
+        packed = {parameter.name for parameter in reference.packed}
+        in_bf16 = [parameter for parameter in self.adapted if parameter.name not in packed]
+        shared = 0 if self.config.reference.path else self._bytes(in_bf16)
         states = reference._forward(self._sequences * self.sizes.sequence_tokens).hidden
-        return reference._weight_bytes + states * self.is_last
+        return reference._weight_bytes - shared + states * self.is_last
 
     @property
     def _sequences(self) -> int:
@@ -294,7 +310,11 @@ def stages_of(
     drafter = None
     if trainable and config.trains_drafter:
         drafter = DrafterShape.of(config.rollout.drafter, architecture)
-    return [Stage(sizes, index, residence, theirs, drafter) for index, theirs in enumerate(frozen)]
+    adapters = adapters_for(architecture, config) if trainable else {}
+    return [
+        Stage(sizes, index, residence, adapters, theirs, drafter)
+        for index, theirs in enumerate(frozen)
+    ]
 
 
 def _dense_and_experts(parameters: list[Parameter]) -> tuple[list[Parameter], list[Parameter]]:

@@ -1,15 +1,16 @@
 """Save a run's checkpoints: on schedule, on request, and after a failure."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_fp4.config.loading import RUN_CONFIG, dump_config
+from megatron_fp4.config.model import ModelConfig
 from megatron_fp4.config.schema import Config
 from megatron_fp4.durable import cannot_write, publish, unfinished, writing_to
 from megatron_fp4.errors import UserError
@@ -22,21 +23,25 @@ from megatron_fp4.parallel.agreement import (
     FailureBarrier,
     failing_together,
 )
-from megatron_fp4.run.folder import NOT_SAVED_YET, REFERENCE
+from megatron_fp4.run.folder import NOT_SAVED_YET
 from megatron_fp4.run.log import RunLog
 from megatron_fp4.run.progress import Progress, UnloggedStep
 from megatron_fp4.run.retention import prune_checkpoints
 from megatron_fp4.run.state import TrainingState
 from megatron_fp4.terminal import say, warn
 from megatron_fp4.weights.checkpoint.folder import (
+    REFERENCE,
     TENSORS,
     checkpoint_folder,
     write_manifest,
 )
+from megatron_fp4.weights.checkpoint.lora import LoraRecord
 from megatron_fp4.weights.checkpoint.tensors import CheckpointTensors
-from megatron_fp4.weights.checkpoint.writer import save_tensors
+from megatron_fp4.weights.checkpoint.writer import save_base, save_tensors
 from megatron_fp4.weights.drafter import DRAFTER
 from megatron_fp4.weights.finite import first_non_finite
+from megatron_fp4.weights.identity import model_digest
+from megatron_fp4.weights.load import open_weights
 from megatron_fp4.weights.source import ModelSource
 
 
@@ -57,6 +62,7 @@ class Checkpointer:
     finished: the progress of the newest step that is worth saving. `save` writes this one.
     updates_per_step: with more than one, `run.rollback` is on by default.
     drafter: is saved as it is at that moment, since no result depends on it.
+    lora: describes the policy's adapters, if it has any. Only they are saved.
     """
 
     config: Config
@@ -66,6 +72,7 @@ class Checkpointer:
     saved: Progress
     updates_per_step: int
     drafter: DrafterTrainer | None = None
+    lora: LoraRecord | None = None
 
     def __post_init__(self) -> None:
         self.finished = self.saved
@@ -137,7 +144,7 @@ class Checkpointer:
         self._state.drop_backup()  # A state that is being saved needs no backup.
         run_dir = self.config.run.dir
         folder = checkpoint_folder(run_dir, progress.step)
-        self._write_folder(folder, progress, self.learner.optimizer)
+        self._write_folder(folder, progress, partial(self._write_state, progress))
         with failing_together(), writing_to(run_dir):
             if world.rank() == 0:
                 (run_dir / NOT_SAVED_YET).unlink(missing_ok=True)
@@ -154,20 +161,42 @@ class Checkpointer:
                 prune_checkpoints(run.dir, run.keep_checkpoints)
 
     def write_reference(self) -> None:
-        """Before step 1, copy the starting weights into the run's folder, as its reference."""
-        self._write_folder(self.config.run.dir / REFERENCE, self.saved, None)
+        """Before step 1, copy the starting weights into the run's folder.
 
-    def _write_folder(self, folder: Path, progress: Progress, optimizer: Any | None) -> None:
-        """Write under a temporary name and then rename, so that `folder` is whole or absent."""
+        From then on that copy is the run's reference, and the base of its adapters.
+        """
+        folder, policy = self.config.run.dir / REFERENCE, self.learner.policy
+        if self.lora is None:
+            self._write_folder(folder, self.saved, lambda draft: save_tensors(draft, policy, None))
+            return
+        weights = open_weights(self.model, self.config)
+        self._write_folder(folder, self.saved, lambda draft: save_base(draft, policy, weights))
+        base = ModelConfig(path=str(folder.resolve()))
+        digest = model_digest(ModelSource(base, folder))
+        self.lora = self.lora.model_copy(update={"base": base, "base_digest": digest})
+        say(f"Copied the starting model to {folder}. The run's checkpoints need it as their base.")
+
+    def _write_state(self, progress: Progress, draft: Path) -> None:
+        save_tensors(draft, self.learner.policy, self.learner.optimizer)
+        if world.rank() == 0 and self.drafter is not None:
+            self.drafter.save(draft / DRAFTER)
+        if world.rank() == 0 and self.lora is not None:
+            self.lora.model_copy(update={"is_trained": progress.adam_steps > 0}).write(draft)
+
+    def _write_folder(
+        self, folder: Path, progress: Progress, write: Callable[[Path], None]
+    ) -> None:
+        """Write under a temporary name and then rename, so that `folder` is whole or absent.
+
+        `write` puts the tensors into the folder that it is given.
+        """
         draft = unfinished(folder)
         try:
             (draft / TENSORS).mkdir(parents=True, exist_ok=True)
-            save_tensors(draft, self.learner.policy, optimizer)
+            write(draft)
             if world.rank() == 0:
                 _check_all_ranks_wrote_here(draft)
                 self.model.describe_in(draft)
-                if self.drafter is not None and optimizer is not None:
-                    self.drafter.save(draft / DRAFTER)
                 (draft / RUN_CONFIG).write_text(dump_config(self.config), encoding="utf-8")
                 progress.write(draft)
                 write_manifest(draft)

@@ -15,10 +15,8 @@ from megatron_fp4.run.log import METRICS, ROLLOUTS, SAMPLES, TENSORBOARD
 from megatron_fp4.run.log_rewind import free_folder
 from megatron_fp4.run.progress import PROGRESS, Command, Progress
 from megatron_fp4.terminal import say, warn
-from megatron_fp4.weights.checkpoint.folder import CHECKPOINTS, list_checkpoints
+from megatron_fp4.weights.checkpoint.folder import CHECKPOINTS, REFERENCE, list_checkpoints
 
-# The folder that holds a copy of the starting weights, if they are the reference.
-REFERENCE = "reference"
 # A marker file that exists from a run's start to its first save. It tells a run that may start
 # again at step 1 from one whose checkpoints were lost.
 NOT_SAVED_YET = "not-saved-yet"
@@ -40,7 +38,8 @@ def check_can_start(config: Config, command: Command) -> None:
     """Refuse to start at step 1 over a run whose checkpoints are lost, or over a user's files."""
     run_dir = config.run.dir
     follows_start = (command == "distill" or config.uses_reference) and not config.reference.path
-    names = [REFERENCE] if follows_start and not has_reference(run_dir) else []
+    keeps_start = follows_start or config.lora.rank
+    names = [REFERENCE] if keeps_start and not has_reference(run_dir) else []
     if not (run_dir / NOT_SAVED_YET).exists():
         if traces := [name for name in (METRICS, CHECKPOINTS) if (run_dir / name).exists()]:
             raise UserError(

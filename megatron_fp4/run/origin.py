@@ -1,19 +1,17 @@
 """Identifies a run's starting model and its reference, so that a resume never takes others."""
 
-import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_fp4.config.schema import Config
 from megatron_fp4.errors import UserError
-from megatron_fp4.parallel import world
-from megatron_fp4.parallel.agreement import failing_together
 from megatron_fp4.plan.reference import about_reference
-from megatron_fp4.run.folder import REFERENCE, has_reference
+from megatron_fp4.run.folder import has_reference
 from megatron_fp4.run.resume import Start, another_run_error, pinned
-from megatron_fp4.weights.checkpoint.folder import MANIFEST
+from megatron_fp4.weights.checkpoint.folder import REFERENCE
+from megatron_fp4.weights.checkpoint.lora import LoraRecord
 from megatron_fp4.weights.hf.configs import MODEL_CONFIG
+from megatron_fp4.weights.identity import find_base, model_digest, random_digest
 from megatron_fp4.weights.reference import find_reference
 from megatron_fp4.weights.source import ModelSource, find_model, open_checkpoint
 
@@ -24,11 +22,14 @@ def find_origin(
     """Return `start` with its origin on record, and that origin. Every rank must call this.
 
     A resumed run that needs no reference gets its checkpoint instead, so the original may be gone.
+    The origin of a LoRA run is the base of its adapters, which it always needs.
     """
     if start.checkpoint is None:
         return _with_progress(start, origin_digest=model_digest(start.model)), start.model
     if "model.path" in start.changes:
         start = _follow_moved_origin(config, start)
+    if start.model.lora is not None:
+        return start, find_base(start.model, config, start.progress.origin.path)
     if not needs_reference:
         return start, start.model
     if has_reference(config.run.dir):
@@ -41,6 +42,17 @@ def find_origin(
     if start.progress.origin_digest not in (None, digest):  # Earlier releases recorded none.
         raise _lost_reference(start, f"now holds other weights or another {MODEL_CONFIG}")
     return _with_progress(start, origin_digest=digest), origin
+
+
+def lora_record(config: Config, start: Start, origin: ModelSource) -> LoraRecord | None:
+    """Return what the run's checkpoints say of its adapters, given the result of `find_origin`."""
+    record = start.model.lora if start.checkpoint else LoraRecord.new(origin.architecture, config)
+    if record is None:
+        return None
+    digest = (
+        record.base_digest or start.progress.origin_digest or random_digest(origin, record.seed)
+    )
+    return record.model_copy(update={"base": pinned(origin), "base_digest": digest})
 
 
 def find_other_reference(config: Config, start: Start) -> ModelSource | None:
@@ -68,27 +80,6 @@ def with_reference(config: Config, start: Start, reference: ModelSource | None) 
     return _with_progress(start, reference=pinned(reference), reference_digest=digest)
 
 
-def model_digest(model: ModelSource) -> str | None:
-    """Hash a model's config and weights, or return None if they are random.
-
-    The ranks divide the files between them, so all must call this. A checkpoint's manifest stands
-    for its files.
-    """
-    if model.folder is None:
-        return None
-    with failing_together():
-        if model.is_checkpoint:
-            files = [model.folder / MANIFEST]
-        else:
-            folder = model.weights_folder()
-            shards = list(folder.glob("model*.safetensors")) or folder.glob("*.safetensors")
-            files = [model.folder / MODEL_CONFIG, *sorted(shards)]
-        indices = range(world.rank(), len(files), world.size())
-        with ThreadPoolExecutor() as threads:
-            own = dict(zip(indices, threads.map(_sha256, (files[i] for i in indices)), strict=True))
-    return hashlib.sha256(b"".join(world.merge(own))).hexdigest()
-
-
 def _follow_moved_origin(config: Config, start: Start) -> Start:
     """Accept a changed `model.path` only if it still names this run's model."""
     old, new = start.changes["model.path"]
@@ -104,14 +95,6 @@ def _follow_moved_origin(config: Config, start: Start) -> Start:
 
 def _location(path: str | Path | None) -> Path | None:
     return Path(path).expanduser().resolve() if path else None
-
-
-def _sha256(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}, a file of the model: {error.strerror}.") from error
 
 
 def _with_progress(start: Start, **changes: object) -> Start:

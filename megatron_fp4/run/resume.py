@@ -19,6 +19,7 @@ from megatron_fp4.run.folder import check_can_start
 from megatron_fp4.run.progress import Command, DataProgress, Progress
 from megatron_fp4.terminal import say, warn
 from megatron_fp4.weights.checkpoint.folder import list_checkpoints, verify
+from megatron_fp4.weights.checkpoint.lora import LoraRecord
 from megatron_fp4.weights.source import ModelSource, find_model, open_checkpoint
 
 Changes = dict[str, tuple[Any, Any]]
@@ -158,6 +159,7 @@ def _resume(config: Config, command: Command, checkpoint: Path) -> Start:
         differences.append(f"run.seed={progress.seed}, not {config.run.seed}")
     if any(key.startswith("model.") for key in changes):
         differences += _differences(model, find_model(config.model))
+    differences += _lora_differences(model.lora, LoraRecord.new(model.architecture, config))
     if differences:
         raise another_run_error(config, differences)
     return Start(model, progress, checkpoint, changes)
@@ -184,6 +186,21 @@ def _differences(saved: ModelSource, given: ModelSource) -> list[str]:
     if given.has_tokenizer and saved.tokenizer.fingerprint != given.tokenizer.fingerprint:
         name = given.config.tokenizer or given.config.path or "bytes"
         differences.append(f"another tokenizer or chat template than that of {name}")
+    return differences
+
+
+def _lora_differences(saved: LoraRecord | None, given: LoraRecord | None) -> list[str]:
+    old, new = (record.rank if record else 0 for record in (saved, given))
+    if saved is None or given is None or old != new:
+        return [f"lora.rank={old}, not {new}"] * (old != new)
+    differences = [f"lora.alpha={saved.alpha:g}, not {given.alpha:g}"] * (
+        saved.alpha != given.alpha
+    )
+    if changed := sorted(set(saved.targets) ^ set(given.targets)):
+        has = "an" if changed[0] in saved.targets else "no"
+        differences.append(
+            f"other lora.targets or learner.freeze: it has {has} adapter on {changed[0]}"
+        )
     return differences
 
 

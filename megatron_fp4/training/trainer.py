@@ -10,6 +10,7 @@ from megatron_fp4.config.schema import Config, warn_if_past_positions
 from megatron_fp4.config.tasks import task_prefix
 from megatron_fp4.data import PromptSet, PromptStream
 from megatron_fp4.errors import UserError
+from megatron_fp4.families.lora import adapters_for
 from megatron_fp4.learner.drafter import DrafterTrainer
 from megatron_fp4.learner.learner import Learner
 from megatron_fp4.learner.reference import Reference
@@ -18,7 +19,7 @@ from megatron_fp4.plan.reference import reference_config
 from megatron_fp4.run import folder as run_folder
 from megatron_fp4.run.checkpointer import Checkpointer, check_finite
 from megatron_fp4.run.log import RunLog, StepReport
-from megatron_fp4.run.origin import find_origin, find_other_reference, with_reference
+from megatron_fp4.run.origin import find_origin, find_other_reference, lora_record, with_reference
 from megatron_fp4.run.progress import Command
 from megatron_fp4.run.resume import Start, announce, check_secrets_repeated, find_start, progress_in
 from megatron_fp4.run.stop import StopRequest
@@ -84,6 +85,7 @@ def open_run(config: Config, algorithm: type[Algorithm]) -> Iterator[Run]:
     needs = algorithm.needs(config)
     start = find_start(config, needs.command)
     model = start.model
+    adapters_for(model.architecture, config)  # This refuses a bad target or rank.
     teacher = _find_teacher(config, start, needs)
     follows_start = needs.reference and teacher is None
     grades = needs.rewards or any(task.data.eval for task in config.task_configs.values())
@@ -118,7 +120,9 @@ def open_run(config: Config, algorithm: type[Algorithm]) -> Iterator[Run]:
         mix = Mix(config, tasks, streams)
         is_finished = saved.step >= last_step(config, mix.rows, saved.step, mix.rows_visited)
         announce(start, is_finished=is_finished)
-        learner = Learner(load_policy(model, config, trainable=True), config)
+        lora = lora_record(config, start, origin)
+        base = origin if lora and start.checkpoint else None
+        learner = Learner(load_policy(model, config, trainable=True, base=base), config)
         if start.checkpoint is not None:
             load_optimizer(start.checkpoint, learner.policy, learner.optimizer, saved.adam_steps)
         check_finite(learner.policy, "Before any step", "Start from another model.path.")
@@ -130,7 +134,7 @@ def open_run(config: Config, algorithm: type[Algorithm]) -> Iterator[Run]:
         reference = None
         if needs.reference:
             frozen = load_reference(teacher or origin, config, learner.policy)
-            reference = Reference(frozen, learner.policy)
+            reference = Reference(frozen, learner.policy, is_start=follows_start)
         check_kv_cache(eval_sets, sampler)
 
         world.barrier()  # The folder changes only once every rank has loaded its shard.
@@ -139,12 +143,13 @@ def open_run(config: Config, algorithm: type[Algorithm]) -> Iterator[Run]:
         log = stack.enter_context(RunLog(config, saved.step, saved.unlogged is not None))
         world.barrier()  # No rank writes to the folder before rank 0 has cleared it.
         checkpointer = Checkpointer(
-            config, model, learner, log, saved, needs.updates_per_step, drafter
+            config, model, learner, log, saved, needs.updates_per_step, drafter, lora
         )
-        # A resume must find the same reference. But another run may prune the checkpoint that this
-        # one started from, and random weights differ between kinds of device.
-        origin_may_vanish = model.is_checkpoint or model.folder is None
-        if follows_start and start.checkpoint is None and origin_may_vanish:
+        # A resume must find the same reference and base. But another run may prune the checkpoint
+        # that this one started from, and random weights differ between kinds of device.
+        # A random base of adapters is drawn again, and checked against its digest.
+        origin_may_vanish = model.is_checkpoint or (model.folder is None and lora is None)
+        if (follows_start or lora) and start.checkpoint is None and origin_may_vanish:
             checkpointer.write_reference()
 
         stop = stack.enter_context(StopRequest(config.run.dir))

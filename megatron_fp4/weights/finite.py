@@ -9,4 +9,4 @@ def first_non_finite(policy: Policy) -> Parameter | None:
     """Return the first parameter with a NaN or infinity on any rank. Every rank must call this."""
     local = [name for name, module in policy.named_weights() if not module.is_finite()]
     found = {name for names in world.gather(local) for name in names}
-    return next((p for p in policy.architecture.parameters.values() if p.name in found), None)
+    return next((p for p in policy.parameter_table.values() if p.name in found), None)

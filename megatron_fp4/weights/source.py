@@ -14,6 +14,7 @@ from megatron_fp4.families.hf_config import HFConfig, text_model, with_text_keys
 from megatron_fp4.families.registry import architecture_of, random_model_config
 from megatron_fp4.parallel.downloads import SMALL_FILES, download_model
 from megatron_fp4.weights.checkpoint.folder import is_checkpoint, list_checkpoints, verify
+from megatron_fp4.weights.checkpoint.lora import LoraRecord
 from megatron_fp4.weights.hf.configs import (
     GENERATION_CONFIG,
     MODEL_CONFIG,
@@ -36,6 +37,11 @@ class ModelSource:
     @cached_property
     def is_checkpoint(self) -> bool:
         return self.folder is not None and is_checkpoint(self.folder)
+
+    @cached_property
+    def lora(self) -> LoraRecord | None:
+        """What a LoRA run's checkpoint says of its adapters. Any other model has None."""
+        return LoraRecord.read(self.folder) if self.folder and self.is_checkpoint else None
 
     @cached_property
     def hf_config(self) -> HFConfig:

@@ -4,13 +4,15 @@ A cell is the range of values that round to one code. BF16 weights lie all over 
 a small update moves some of them into the next. Dequantised weights lie at the centres, and at a
 learning rate of 1e-6 no code would change for over a thousand steps. So each is redrawn uniformly
 from its cell. The forward reads only the codes and scales, which stay as they were.
+
+A LoRA checkpoint stores no copy of its base, and repeats these draws whenever it is loaded. So they
+are a part of that format, and must never change.
 """
 
 import torch
 from torch import Tensor
 
 from megatron_fp4.seeds import derive_seed
-from megatron_fp4.weights.shards import Shard
 from megatron_fp4_kernels.formats.nvfp4 import (
     BLOCK,
     CODE_MAX,
@@ -26,32 +28,31 @@ _SIGN = 8
 _LARGEST_SCALE_BYTE = 0x7E
 # A global scale is recomputed from a BF16 maximum, so it may differ this much from the stored one.
 _SCALE_TOLERANCE = 2**-7
+_LOW_32_BITS = 0xFFFFFFFF
+# Odd numbers with well-mixed bits. They are below 2^31, so no product overflows an int64.
+_HASH_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x2C1B3C6D)
 
 
-def spread_in_cells(shard: Shard, seed: int) -> None:
-    """Redraw the parameter of `shard`, if it was dequantised from codes that the forward uses.
+def spread_in_cells(weight: Tensor, stored: Quantized, name: str, first: int, seed: int) -> None:
+    """Redraw `weight` [experts, N, K] BF16, which was dequantised from `stored`, in place.
 
-    Each expert has its own seed, so the result is the same at every parallel layout.
+    These are the experts of the parameter `name` from `first` on. Each has its own seed, so the
+    result is the same at every parallel layout.
     """
-    if (imported := shard.module.imported_codes()) is None:
-        return
-    parts = (imported.codes, imported.scales, imported.global_scale)
-    weight = shard.weight.detach()
+    parts = (stored.codes, stored.scales, stored.global_scale)
     experts = zip(weight, *(part.chunk(len(weight)) for part in parts), strict=True)
-    generator = torch.Generator(weight.device)
-    for expert, (matrix, *stored) in enumerate(experts, shard.rows.start):
-        generator.manual_seed(derive_seed(seed, "spread", shard.parameter.name, expert))
-        matrix.copy_(_spread(matrix, Quantized(*stored), generator))
+    for expert, (matrix, *own) in enumerate(experts, first):
+        matrix.copy_(_spread(matrix, Quantized(*own), derive_seed(seed, "spread", name, expert)))
 
 
-def _spread(centres: Tensor, stored: Quantized, generator: torch.Generator) -> Tensor:
+def _spread(centres: Tensor, stored: Quantized, seed: int) -> Tensor:
     """Return a matrix that requantises to `stored`. It and `centres` are [N, K] BF16.
 
     A value stays at its centre if its draw would requantise differently. That happens next to an
     edge, through rounding to BF16, and in a block whose scale our quantiser would not choose.
     """
     amax = centres.abs().amax()
-    drawn = _draw(centres, stored, amax, generator).to(centres.dtype)
+    drawn = _draw(centres, stored, amax, seed).to(centres.dtype)
     global_scale = global_scale_for(amax).repeat(len(centres))
     again = quantize(drawn, global_scale, keep_unpacked=False)
     steps, codes = _steps(stored), _block_codes(stored)
@@ -63,15 +64,12 @@ def _spread(centres: Tensor, stored: Quantized, generator: torch.Generator) -> T
     return torch.where(is_same, drawn.view(codes.shape), fallback).flatten(1)
 
 
-def _draw(centres: Tensor, stored: Quantized, amax: Tensor, generator: torch.Generator) -> Tensor:
+def _draw(centres: Tensor, stored: Quantized, amax: Tensor, seed: int) -> Tensor:
     """Draw each value from its cell, as [N, K] FP32.
 
     A block's maximum decides the block's scale, so it is drawn from the range that rounds to that
     scale. The matrix's maximum, `amax`, decides the global scale, so it does not move.
     """
-
-    def uniform(low: Tensor, high: Tensor) -> Tensor:
-        return low.lerp(high, torch.rand(low.shape, generator=generator, device=low.device))
 
     def halfway_to_next_scale(direction: int) -> Tensor:
         scale_bytes = stored.scales.view(torch.uint8).int() + direction
@@ -80,12 +78,14 @@ def _draw(centres: Tensor, stored: Quantized, amax: Tensor, generator: torch.Gen
 
     steps, codes = _steps(stored), _block_codes(stored)
     old_maximum, position = centres.float().abs().view(codes.shape).max(-1, keepdim=True)
-    new_maximum = CODE_MAX * uniform(halfway_to_next_scale(-1), halfway_to_next_scale(1))
+    scale_range = halfway_to_next_scale(-1), halfway_to_next_scale(1)
+    new_maximum = CODE_MAX * _uniform(*scale_range, derive_seed(seed, "maxima"))
     is_movable = (old_maximum < amax) & (codes.gather(-1, position) & 7 == 7)
     maximum = torch.where(is_movable, new_maximum.clamp(max=amax), old_maximum)
 
     edges, cell = steps.new_tensor(_CELL_EDGES), (codes & 7).long()
-    magnitudes = uniform(edges[cell] * steps, torch.minimum(edges[cell + 1] * steps, maximum))
+    ends = torch.minimum(edges[cell + 1] * steps, maximum)
+    magnitudes = _uniform(edges[cell] * steps, ends, seed)
     magnitudes.scatter_(-1, position, maximum)
     return torch.where(codes >= _SIGN, -magnitudes, magnitudes).flatten(1)
 
@@ -98,3 +98,13 @@ def _steps(matrix: Quantized) -> Tensor:
 def _block_codes(matrix: Quantized) -> Tensor:
     """Return the codes as [N, K / 16, 16] uint8: a magnitude of 0 to 7, plus `_SIGN`."""
     return split_nibbles(matrix.codes).unflatten(1, (-1, BLOCK))
+
+
+def _uniform(low: Tensor, high: Tensor, seed: int) -> Tensor:
+    """Draw from [low, high) by hashing each element's index, as every device does alike."""
+    bits = torch.arange(low.numel(), device=low.device).add_(seed & _LOW_32_BITS)
+    for multiplier in _HASH_MULTIPLIERS:
+        bits &= _LOW_32_BITS
+        bits = (bits ^ (bits >> 15)).mul_(multiplier)
+    fractions = ((bits & _LOW_32_BITS) >> 8).float().mul_(2**-24).view(low.shape)
+    return low + (high - low) * fractions

@@ -22,7 +22,7 @@ def plan(example, *arguments, **options):
         ("h200", 8, 30.5e9),
         ("b300", 8, 30.5e9),
         ("h100", 8, 30.5e9),
-        ("h100", 1, 1.54e9),
+        ("h100", 1, 0.24e9),
         ("h100", 64, 235e9),
     ],
 )
@@ -84,7 +84,8 @@ def test_the_host_plan_counts_optimizer_state_rollback_and_frozen_experts():
     assert saving == pytest.approx(8 * 4 * 151_936 * 2048, rel=0.01)
     backed_up = json.loads(plan("8xh100", "run.rollback=true", "--json").stdout)["host"]
     assert backed_up["saving"] == pytest.approx(12 * 30.5e9 + 2 * (29e9 + 8 * 1.54e9), rel=0.01)
-    frozen = json.loads(plan("1xh100", "--gpus-per-node", 1, "--json").stdout)
+    settings = ("lora.rank=0", "learner.freeze=[*.mlp.gate_up.*, *.mlp.down.*]")
+    frozen = json.loads(plan("1xh100", *settings, "--gpus-per-node", 1, "--json").stdout)
     assert frozen["host"]["frozen experts"] == 2 * 48 * 128 * 3 * 2048 * 768
     assert frozen["stages"][0]["update"]["BF16 weights"] == pytest.approx(2 * 1.54e9, rel=0.01)
 
@@ -95,6 +96,18 @@ def test_each_example_stays_on_policy_and_has_dapos_relative_length_penalty(path
     assert config.algorithm.minibatches == 1
     # DAPO's penalty reaches 1 with rewards of ±1. Our rewards are 0 and 1, so ours reaches half.
     assert not config.reward.overlong_tokens or config.reward.overlong_penalty == 1 / 2
+
+
+def test_lora_fits_one_card_with_its_base_on_the_host_once_and_the_search_suggests_it():
+    one_card = ("1xh100", "--gpus-per-node", 1)
+    result = json.loads(plan(*one_card, "--json").stdout)
+    experts, attention = 48 * 128 * 3 * 2048 * 768, 48 * 2048 * (5120 + 4096)
+    assert result["host"]["LoRA base"] == 2 * (experts + attention)
+    assert result["host"]["frozen experts"] == 0
+    with_kl = json.loads(plan(*one_card, "algorithm.kl_coef=0.1", "--gpu=h200", "--json").stdout)
+    assert with_kl["host"]["KL reference"] < 0.1 * result["host"]["LoRA base"]
+    whole = plan(*one_card, "lora.rank=0", "--search", check=False)
+    assert "one fits here with lora.rank=16" in whole.stderr
 
 
 def test_a_config_that_does_not_fit_shows_its_parts_and_exits_2():

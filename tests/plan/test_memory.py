@@ -30,6 +30,7 @@ SHAPES = {
 }
 SHAPES["offloaded"] = f"{SHAPES['wide']} optim.offload=true"
 SHAPES["frozen"] = f"{SHAPES['wide']} model.layers=8 learner.freeze=[*.gate_up.*,*.down.*]"
+SHAPES["lora"] = f"{SHAPES['wide']} model.layers=8 lora.rank=16"
 
 
 def plan_of(config, ranks=1):
@@ -81,6 +82,7 @@ def test_the_plan_is_within_15_percent_of_the_peak_on_a_gpu(name, capsys):
     [
         (),
         ("precision.kv_cache=fp8", "reference.recipe=nvfp4"),
+        ("lora.rank=3", "precision.bf16_last_layers=1", "reference.recipe=nvfp4"),
         ("model.tie_embeddings=true", "precision.bf16_last_layers=1", "learner.freeze=*.down.*"),
     ],
 )
@@ -110,9 +112,13 @@ def test_planned_weights_gradients_and_kv_cache_equal_the_real_tensors_bytes(set
     plan = plan_of(config)
     planned = plan.stages[0].update | plan.stages[0].rollout
     planned["BF16 weights"] += plan.host["frozen experts"]  # On a CPU, host and device are one.
+    planned["BF16 weights"] += planned.get("LoRA adapters", 0)
     assert {name: planned[name] for name in real} == real
     assert "KL reference" not in plan.stages[0].rollout
     weights = sum(p.nbytes for p in reference.parameters()) + packed_bytes(reference)
+    in_bf16 = {name: m.weight for name, m in reference.named_weights() if m.packed is None}
+    adapted = [name for name, module in policy.named_weights() if module.lora]
+    weights -= sum(in_bf16[name].nbytes for name in adapted if name in in_bf16)
     assert plan.host["KL reference"] == weights + 12 * 38 * 64 * 2  # Hidden states in BF16.
 
 

@@ -38,6 +38,7 @@ from megatron_fp4_kernels.gemm.grouped import (
     weight_gradient,
 )
 from megatron_fp4_kernels.gemm.linear import linear
+from megatron_fp4_kernels.gemm.low_rank import expert_factor_gradients, merge_factors
 from megatron_fp4_kernels.moe.combine import Uncombined, combine, copy_to_rows
 from megatron_fp4_kernels.moe.exact_messages import pack_routed, plan_routes
 from megatron_fp4_kernels.moe.grouping import group_by_expert
@@ -113,6 +114,9 @@ def run_experts(tokens):
     for gather_x in (False, True):
         total = zeros(*weights.shape, dtype=torch.float32)
         weight_gradient(total, gate_up, x, grouping, gather_x=gather_x)
+    factors = zeros(16, 2048), zeros(2, 1536, 16)
+    merge_factors(zeros(*weights.shape), *factors, 2.0)
+    expert_factor_gradients(x, gate_up, *factors, grouping)
 
 
 def run_attention(tokens):

@@ -123,9 +123,9 @@ def save_hf_model(folder, family, **changes):
     return folder
 
 
-def save_multimodal_model(folder):
+def save_multimodal_model(folder, **changes):
     """Save the tiny text model with a vision tower, in the form that Qwen publishes."""
-    text = random_hf_model("qwen3.5")
+    text = random_hf_model("qwen3.5", **changes)
     tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     tower |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
     settings = text.config.to_dict() | {"mtp_num_hidden_layers": 1, "eos_token_id": 7}

@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from megatron_fp4.errors import UserError
+from megatron_fp4.weights.checkpoint.lora import LORA
 
-FORMAT_VERSION = 1
+# Version 1 holds whole weights. Version 2 holds LoRA adapters, and the identity of their base.
+_WHOLE_WEIGHTS, _ADAPTERS = _FORMAT_VERSIONS = (1, 2)
 CHECKPOINTS = "checkpoints"
+# The checkpoint in which a run keeps its starting weights, if it needs them and they may vanish.
+REFERENCE = "reference"
 MANIFEST = "manifest.json"
 TENSORS = "tensors"
 
@@ -33,7 +37,8 @@ def write_manifest(folder: Path) -> None:
     """Record the format version, and the checksum or size of every file in `folder`."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     files = {str(path.relative_to(folder)): _fingerprint(path) for path in paths}
-    manifest = {"format_version": FORMAT_VERSION, "files": files}
+    version = _ADAPTERS if LORA in files else _WHOLE_WEIGHTS
+    manifest = {"format_version": version, "files": files}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
@@ -41,10 +46,10 @@ def verify(folder: Path) -> None:
     """Check every file against the manifest, without reading any tensor."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest["format_version"]) != FORMAT_VERSION:
+        if (version := manifest["format_version"]) not in _FORMAT_VERSIONS:
             raise UserError(
                 f"The checkpoint {folder} has format version {version}, and this release reads "
-                f"version {FORMAT_VERSION}. Use the release that wrote it."
+                f"versions up to {_FORMAT_VERSIONS[-1]}. Use the release that wrote it."
             )
         for name, fingerprint in manifest["files"].items():
             if _fingerprint(folder / name) != fingerprint:

@@ -16,7 +16,8 @@ from torch import Tensor
 from megatron_fp4.compat.torch_adam import adam_shards
 from megatron_fp4.families.parameters import Parameter
 from megatron_fp4.model.policy import Policy
-from megatron_fp4.weights.shards import shards_of
+from megatron_fp4.weights.shards import Shard, WeightSource, shards_of
+from megatron_fp4_kernels.formats.nvfp4 import Quantized
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,34 @@ def code_names(parameter: Parameter) -> list[str]:
 
 
 def weight_pieces(policy: Policy) -> Iterator[Piece]:
-    """Yield the weights that this rank writes, with any imported NVFP4 codes still in use."""
+    """Yield the weights that this rank writes, with any imported NVFP4 codes still in use.
+
+    Of a policy with LoRA adapters, only their factors are written.
+    """
     for shard in shards_of(policy):
-        if shard.replica > 0 or shard.is_copy:
-            continue
-        parameter, module = shard.parameter, shard.module
-        tensors = {parameter.name: shard.weight}
-        if imported := module.imported_codes():
-            parts = (imported.codes, imported.scales.view(torch.uint8), imported.global_scale)
-            for name, part in zip(code_names(parameter), parts, strict=True):
-                tensors[name] = part.unflatten(0, (module.shape[0], -1))
-        for name, data in tensors.items():
-            yield Piece(name, data, shard.rows.start, parameter.shape[0], is_writer=True)
+        if shard.is_saved_here and (shard.parameter.name in policy.factors or not policy.factors):
+            yield from _pieces(shard, shard.weight)
+            if imported := shard.module.imported_codes():
+                yield from _pieces(shard, imported)
+
+
+def base_pieces(policy: Policy, base: WeightSource) -> Iterator[Piece]:
+    """Yield this rank's part of a copy of `base`, the model under the policy's adapters."""
+    for shard in shards_of(policy):
+        if shard.is_saved_here and shard.parameter.name not in policy.factors:
+            yield from _pieces(shard, base.read(shard.parameter, shard.rows))
+
+
+def _pieces(shard: Shard, values: Tensor | Quantized) -> Iterator[Piece]:
+    parameter = shard.parameter
+    if isinstance(values, Tensor):
+        tensors = {parameter.name: values}
+    else:
+        parts = (values.codes, values.scales.view(torch.uint8), values.global_scale)
+        by_expert = (part.unflatten(0, (shard.module.shape[0], -1)) for part in parts)
+        tensors = dict(zip(code_names(parameter), by_expert, strict=True))
+    for name, data in tensors.items():
+        yield Piece(name, data, shard.rows.start, parameter.shape[0], is_writer=True)
 
 
 def optimizer_pieces(policy: Policy, optimizer: Any) -> Iterator[Piece]:

@@ -1,7 +1,6 @@
 """Write the weights and the optimizer's state as a Megatron distributed checkpoint."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +9,37 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron_fp4.compat.checkpoint_writer import save_streaming
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.weights.checkpoint.folder import TENSORS
-from megatron_fp4.weights.checkpoint.pieces import Piece, optimizer_pieces, weight_pieces
+from megatron_fp4.weights.checkpoint.pieces import (
+    Piece,
+    base_pieces,
+    optimizer_pieces,
+    weight_pieces,
+)
+from megatron_fp4.weights.shards import WeightSource
 
 
 def save_tensors(folder: Path, policy: Policy, optimizer: Any | None) -> None:
     """Write this rank's pieces of the checkpoint into `folder`. Every rank must call this."""
 
     def pieces() -> Iterator[Piece]:
-        state = optimizer_pieces(policy, optimizer) if optimizer else ()
-        return (p for p in chain(weight_pieces(policy), state) if p.is_writer and len(p.unpadded))
+        yield from weight_pieces(policy)
+        yield from optimizer_pieces(policy, optimizer) if optimizer else ()
 
-    # The pieces are listed twice and never kept, because those of imported NVFP4 codes are copies.
-    shards = {piece.name: _sharded(piece) for piece in pieces()}
-    save_streaming(folder / TENSORS, shards, ((piece.name, piece.unpadded) for piece in pieces()))
+    _save(folder, pieces)
+
+
+def save_base(folder: Path, policy: Policy, base: WeightSource) -> None:
+    """Write `base`, the model under the policy's adapters, as whole weights. All ranks call."""
+    _save(folder, lambda: base_pieces(policy, base))
+
+
+def _save(folder: Path, pieces: Callable[[], Iterator[Piece]]) -> None:
+    def own() -> Iterator[Piece]:
+        return (piece for piece in pieces() if piece.is_writer and len(piece.unpadded))
+
+    # The pieces are listed twice and never kept, because some are copies, such as NVFP4 codes.
+    shards = {piece.name: _sharded(piece) for piece in own()}
+    save_streaming(folder / TENSORS, shards, ((piece.name, piece.unpadded) for piece in own()))
 
 
 def _sharded(piece: Piece) -> ShardedTensor:

@@ -106,8 +106,8 @@ def test_one_flipped_bit_in_a_weight_is_found(checkpoint):
 
 
 def test_another_format_version_is_refused(checkpoint):
-    (checkpoint / "manifest.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match="has format version 2"):
+    (checkpoint / "manifest.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match="has format version 3"):
         load(checkpoint)
 
 
