@@ -1,6 +1,7 @@
 """The workers' program for episodes: one call plays one episode from start to end."""
 
 import asyncio
+import gc
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
@@ -58,6 +59,7 @@ class EpisodeProgram:
         tools = [t for spec in self.config.tools for t in load_callables(spec, "rollout.tools")]
         if not (spec := self.config.environment):
             schemas = tool_schemas(tools) if self.describes_tools else ()
+            _freeze_imports()
             return LoadedProgram(partial(self._play, play, tools), is_async=True, info=schemas)
         pool = EnvironmentPool(load_callable(spec, "rollout.environment"), spec)
         schemas = ()
@@ -106,3 +108,13 @@ class EpisodeProgram:
             if is_async(play):
                 return play
         raise UserError(f"{spec} is not an episode. Define it as `async def play(chat, row)`.")
+
+
+def _freeze_imports() -> None:
+    """Keep the garbage collector from scanning the imported modules again and again.
+
+    HTTP clients allocate enough to start full collections often, and with an agent's SDK imported,
+    each one would hold up all of the worker's episodes for a tenth of a second.
+    """
+    gc.collect()
+    gc.freeze()

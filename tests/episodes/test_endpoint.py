@@ -423,3 +423,13 @@ def test_an_episode_that_never_asks_for_the_url_imports_no_server():
     with runner_for(f"rollout.episode={AGENTS}:obey", "reward.workers=1") as runner:
         (response,) = play(runner, {"script": script})
     assert response.grade == Grade(0)
+
+
+def test_the_garbage_collector_scans_an_episodes_objects_and_not_the_imported_ones(run):
+    _, seen = run(
+        "import gc",
+        "await ask(user('Hi'))",
+        "scanned = set(map(id, gc.get_objects()))",
+        "seen.extend([id(chat) in scanned, id(openai.AsyncOpenAI) in scanned])",
+    )
+    assert seen == [True, False]

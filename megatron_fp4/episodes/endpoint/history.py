@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Self
 
 from megatron_fp4.episodes.messages import Message, SampledTurn
 
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
+
 
 class Conversation(NamedTuple):
     """A digest of a chat's tools and messages.
@@ -32,7 +34,7 @@ class Conversation(NamedTuple):
         digest = self.digest
         for message in messages:
             digest = sha256(digest + _essence(message).encode()).digest()
-        return self._replace(digest=digest)
+        return type(self)(digest)
 
 
 class Link(NamedTuple):
@@ -82,7 +84,7 @@ class History:
         tell apart, the one with the lowest `rank` is continued.
         """
         content, reply = message["content"] or "", turn.reply
-        texts = [content, reply.content, *(content + string for string in stop)]
+        texts = {content, reply.content, *(content + string for string in stop)}
         forms = [message | {"content": text} for text in texts]
         forms.append({"role": "assistant", "content": reply.text})
         self._replies[prompt].append(_Reply(turn.id, message, set(map(_essence, forms)), rank))
@@ -105,7 +107,7 @@ def _essence(message: Message) -> str:
     if role != "assistant":
         return json.dumps([role, content, None if role == "tool" else message.get("name")])
     calls = [call.get("function") for call in _calls(message)]
-    return json.dumps([role, str(content).strip(), calls], sort_keys=True)
+    return _sorted_json([role, str(content).strip(), calls])
 
 
 def _call_ids(message: Message) -> list[str | None]:

@@ -49,6 +49,8 @@ def _listed(value: Any) -> Any:
 
 
 class _Model(BaseModel):
+    """Mutable defaults come from factories, since pydantic would deep-copy them in every call."""
+
     @model_validator(mode="before")
     @classmethod
     def _read_null_as_unset(cls, fields: Any) -> Any:
@@ -72,7 +74,7 @@ class _Message(_Model):
     content: Annotated[str, BeforeValidator(_text)] = ""
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[_ToolCall] = []
+    tool_calls: list[_ToolCall] = Field(default_factory=list)
     reasoning_content: str = Field(
         "", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
@@ -89,7 +91,7 @@ class ChatRequest(_Model):
 
     messages: list[_Message] = Field(min_length=1, max_length=10_000)
     model: str = "policy"
-    tools: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_tokens: int | None = Field(None, ge=1)
@@ -97,19 +99,18 @@ class ChatRequest(_Model):
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=1024)]],
         BeforeValidator(_listed),
-        Field(max_length=64),
-    ] = []
+    ] = Field(default_factory=list, max_length=64)
     include_stop_str_in_output: bool = False
     n: int = Field(1, ge=1, le=128)
     seed: int | None = None
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
     logprobs: bool = False
     top_logprobs: int = 0
     return_token_ids: bool = False
-    response_format: dict[str, Any] = {"type": "text"}
-    chat_template_kwargs: dict[str, bool | int | str | None] = {}
-    functions: list[Any] = []
+    response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
+    chat_template_kwargs: dict[str, bool | int | str | None] = Field(default_factory=dict)
+    functions: list[Any] = Field(default_factory=list)
     continue_final_message: bool = False
 
     @classmethod
@@ -138,12 +139,17 @@ class ChatRequest(_Model):
         names: dict[str | None, str] = {}
         messages = []
         for given in self.messages:
-            message = {"role": given.role, "content": ""} | given.model_dump(exclude_defaults=True)
-            if given.role == "developer":
-                message["role"] = "system"
+            role = "system" if given.role == "developer" else given.role
+            message: Message = {"role": role, "content": given.content}
+            if given.name is not None:
+                message["name"] = given.name
+            if given.tool_call_id is not None:
+                message["tool_call_id"] = given.tool_call_id
             if given.tool_calls:
                 message["tool_calls"] = [call.model_dump() for call in given.tool_calls]
                 names |= {call.id: call.function.name for call in given.tool_calls}
+            if given.reasoning_content:
+                message["reasoning_content"] = given.reasoning_content
             if given.role == "tool":
                 message["content"] = cut_tool_output(given.content, max_tool_chars)
                 message["name"] = given.name or names.get(given.tool_call_id, "")
