@@ -1,4 +1,4 @@
-"""An episode of four turns for random models, which call no tool by themselves."""
+"""An episode of several turns for random models, which call no tool by themselves."""
 
 import os
 import random
@@ -9,7 +9,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cache, partial
 from typing import Any
 
-TURNS = 4
+from aiohttp import ClientSession
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+
 # Returns the text of the next turn, given the chat so far and a number of tokens.
 Ask = Callable[[list[Any], int], Awaitable[str]]
 _shared_tls = cache(ssl.create_default_context)
@@ -30,10 +32,10 @@ def wait(seconds: float, fault: str) -> str:
 
 async def play(chat: Any, row: dict[str, Any]) -> float:
     """Get each turn in the way that the row's `through` names, and call the tool after it."""
-    slow_turn = random.Random(chat.seed).randrange(TURNS)
+    slow_turn = random.Random(chat.seed).randrange(row["turns"])
     async with WAYS[row["through"]](chat) as ask:
         messages = list(chat.messages)
-        for turn in range(TURNS):
+        for turn in range(row["turns"]):
             reply = await ask(messages, row["turn_tokens"])
             arguments = {"seconds": row["wait"] * (turn == slow_turn), "fault": row["fault"]}
             output = await chat.call({"function": {"name": "wait", "arguments": arguments}})
@@ -54,8 +56,7 @@ async def _chat_reply(chat: Any) -> AsyncIterator[Ask]:
 
 @asynccontextmanager
 async def _openai_client(chat: Any, shares_tls: bool) -> AsyncIterator[Ask]:
-    """By default, each client reads the system's certificates, although the URL is not HTTPS."""
-    from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+    """Each client parses the CA file, unless it `shares_tls` or only SSL_CERT_DIR is set."""
 
     async def ask(messages: list[Any], tokens: int) -> str:
         create = client.chat.completions.create
@@ -71,8 +72,6 @@ async def _openai_client(chat: Any, shares_tls: bool) -> AsyncIterator[Ask]:
 
 @asynccontextmanager
 async def _aiohttp_client(chat: Any) -> AsyncIterator[Ask]:
-    from aiohttp import ClientSession
-
     async def ask(messages: list[Any], tokens: int) -> str:
         body = {"messages": messages, "max_tokens": tokens}
         async with client.post(f"{chat.base_url}/chat/completions", json=body) as response:
