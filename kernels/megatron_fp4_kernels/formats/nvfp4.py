@@ -94,14 +94,20 @@ def quantize_reference(x: Tensor, global_scale: Tensor | None = None) -> Quantiz
 
 def unpack_reference(rows: Quantized) -> Tensor:
     """Return code times block scale, [rows, K] BF16, in PyTorch."""
-    pairs = _pair_values(rows.codes.device).index_select(0, rows.codes.flatten().int())
-    values = pairs.view(torch.bfloat16).view(*rows.scales.shape, BLOCK)
-    return values.mul_(rows.scales.bfloat16()[..., None]).flatten(-2)
+    codes = rows.codes.unflatten(-1, (-1, BLOCK // 2)).int()
+    codes += rows.scales.view(torch.uint8).int()[..., None] << 8
+    pairs = _pair_values(codes.device).index_select(0, codes.flatten())
+    return pairs.view(torch.bfloat16).view(rows.shape)
 
 
 @functools.cache
 def _pair_values(device: torch.device) -> Tensor:
-    """Return a lookup table [256] int32 from a byte to the BF16 values of its two codes."""
+    """Return a lookup table [256 * 256] int32, by a block scale's byte and then a byte of codes.
+
+    Each entry is the two unpacked values in BF16. On a CPU, this is faster than multiplying.
+    """
     grid = torch.tensor(_MAGNITUDES, dtype=torch.bfloat16, device=device)
-    codes = split_nibbles(torch.arange(256, device=device))
-    return torch.cat((grid, -grid))[codes].view(torch.int32)
+    every_byte = torch.arange(256, device=device)
+    values = torch.cat((grid, -grid))[split_nibbles(every_byte)]
+    scales = every_byte.byte().view(torch.float8_e4m3fn).bfloat16()
+    return (values * scales[:, None]).view(torch.int32).flatten()

@@ -25,7 +25,9 @@ class PackedWeights(ABC):
 
     def quantize_from(self, weights: Tensor) -> None:
         """Quantise `weights` [experts, N, K] BF16 and store the result."""
-        low, high = weights.flatten(1).aminmax(dim=1)
+        flat = weights.flatten(1)
+        # On a CPU, `aminmax` along an axis is not vectorised, and is slower than two passes.
+        low, high = flat.aminmax(dim=1) if flat.is_cuda else (flat.amin(1), flat.amax(1))
         global_scale = global_scale_for(torch.maximum(-low, high)).repeat_interleave(self.shape[1])
         self.store(quantize(weights.flatten(0, 1), global_scale, keep_unpacked=False))
 
