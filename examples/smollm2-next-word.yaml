@@ -15,17 +15,16 @@ reward:
 rollout:
   prompts_per_step: 8
   group_size: 8
-  max_new_tokens: 2
+  max_new_tokens: 1 # Every word of the lists is one token.
   temperature: 0.7
 learner:
-  micro_batch_tokens: 384 # Small, so that groups with equal rewards are left out of the update.
+  freeze: [embedding.*]
 optim:
-  lr: 3.0e-5
-  warmup_steps: 3
+  lr: 7.0e-5
+  warmup_steps: 2
+  schedule: linear
 eval:
   temperature: 0
 run:
   dir: runs/smollm2-next-word
-  steps: 60
-  save_every: 20
-  keep_checkpoints: 1
+  steps: 12 # Few enough that the accuracy ends well below 100%.

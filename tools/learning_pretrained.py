@@ -9,11 +9,11 @@ command again resumes it.
 import argparse
 import json
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from megatron_fp4.compat.megatron_import import import_megatron
 from megatron_fp4.data import PromptSet
 
 EXAMPLE = Path(__file__).parents[1] / "examples/smollm2-next-word.yaml"
+REWARD = EXAMPLE.with_name("first_word_reward.py")
 # The recipe that each arm is measured under, and the run whose weights it has.
 ARMS = {
     "`nvfp4`": ("nvfp4", "nvfp4"),
@@ -66,19 +67,13 @@ def train_all(options: argparse.Namespace) -> bool:
         return all(list(pool.map(run, *zip(*jobs, strict=True))))
 
 
-def measure(config: Config) -> Outcomes:
-    """Evaluate the configured model on the held-out set, both freely and by forced choice."""
-    from megatron_fp4.training.evaluation import evaluate_model
-
-    with TemporaryDirectory() as folder:
-        evaluate_model(config, responses := Path(folder) / "responses.jsonl")
-        free = [row["reward"] == 1 for row in _read_rows(responses)]
-    return Outcomes(free, forced_choices(config))
-
-
 @torch.no_grad()
-def forced_choices(config: Config) -> list[bool]:
-    """Return, for each held-out prompt, whether the answer is the likeliest of its `choices`."""
+def measure(config: Config) -> Outcomes:
+    """Return, for each held-out prompt, whether the answer is the likeliest next word.
+
+    One forward gives both outcomes: among all tokens, which is the greedy response of one token,
+    and among the prompt's `choices`.
+    """
     from megatron_fp4.learner.packing import pack
     from megatron_fp4.model.forward_context import ForwardContext
     from megatron_fp4.rollouts.record import Rollout
@@ -89,7 +84,8 @@ def forced_choices(config: Config) -> list[bool]:
     policy = load_policy(source, config, trainable=False).eval()
     rows = PromptSet(config.data.eval, config.data, source.tokenizer)
     count = min(len(rows), config.eval.max_prompts or len(rows))
-    right = []
+    is_correct = runpy.run_path(str(REWARD))["compute_score"]
+    free, forced = [False] * count, [False] * count
     for first in range(0, count, _PROMPTS_PER_BATCH):
         prompts = [rows[index] for index in range(first, min(first + _PROMPTS_PER_BATCH, count))]
         batch = pack([Rollout(prompt.ids, [0]) for prompt in prompts], [*range(len(prompts))], 1)
@@ -98,13 +94,15 @@ def forced_choices(config: Config) -> list[bool]:
         )
         logits = policy.logits(policy.hidden_states(batch.tokens, context), batch.rows)
         for member, row in zip(batch.members, logits, strict=True):
-            choices = prompts[member].extra_info["choices"]
+            answer, choices = prompts[member].ground_truth, prompts[member].extra_info["choices"]
+            greedy = source.tokenizer.decode([int(row[: source.architecture.vocab_size].argmax())])
+            free[first + member] = is_correct("", greedy, answer, {})
             ids = [source.tokenizer.encode(f" {choice}") for choice in choices]
             if any(len(tokens) != 1 for tokens in ids):
                 raise UserError(f"Each of {choices} must be one token. Use SmolLM2's tokenizer.")
             best = choices[int(row[[token for (token,) in ids]].argmax())]
-            right.append((first + member, best == prompts[member].ground_truth))
-    return [is_right for _, is_right in sorted(right)]
+            forced[first + member] = best == answer
+    return Outcomes(free, forced)
 
 
 def describe_training(run: Path) -> str:
