@@ -68,7 +68,8 @@ def assert_agrees_with_peft(model_class, base, tmp_path, *overrides, tolerance=0
     scores = learner.backward(rollouts, 1.0, likelihood_loss(rollouts))
     ours = torch.from_numpy(np.concatenate(scores.logprobs))
     logprobs, gradients = peft_pass(model_class, base, adapter, rollouts)
-    without = np.concatenate(score(load(base, BF16)[0], rollouts, 1.0, 8192).logprobs)
+    base_scores = score(load(base, BF16)[0], rollouts, 1.0, 8192)
+    without = torch.from_numpy(np.concatenate(base_scores.logprobs))
     assert (ours - logprobs).abs().mean() < 0.2 * (ours - without).abs().mean()
 
     # Export our gradients as if they were factors, to get them under PEFT's names.
