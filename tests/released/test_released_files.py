@@ -6,6 +6,9 @@ after that release had resumed it to step 4.
 format-1-qwen3.5 holds the same from commit 7ce955b, for a Qwen3.5 run with a KL penalty. The model
 that it started from, in `source/`, has `A_log` and the gated norm in FP32. That release rounded
 them to BF16, both in the policy and in the penalty's reference.
+
+format-2 holds the same from the first release with LoRA. Its base, in `source/`, is an NVFP4 model,
+so the run also pins how a base is spread inside its cells.
 """
 
 import shutil
@@ -37,6 +40,12 @@ def score(logprobs, old_logprobs, advantages, reference_logprobs, config):
 """
 
 
+def moved_base(stored):
+    """Return the override that says where a LoRA run's base now is."""
+    is_lora = any(stored.glob("run/checkpoints/*/lora.json"))
+    return [f"lora.base={base}" for base in stored.glob("source/*") if is_lora]
+
+
 def test_a_released_run_resumes_to_the_metrics_that_its_own_release_gave(
     stored, tmp_path, monkeypatch
 ):
@@ -52,7 +61,8 @@ def test_a_released_run_resumes_to_the_metrics_that_its_own_release_gave(
         penalty = ("reference.recipe=nvfp4", "algorithm.kl_coef=1e-30", f"algorithm.loss={loss}")
         for row in expected[2:]:
             row["loss/k3"] = row.pop("train/kl")
-    train(load_config(run / "config.yaml", [f"run.dir={run}", "run.steps=4", reward, *penalty]))
+    settings = [f"run.dir={run}", "run.steps=4", reward, *penalty, *moved_base(stored)]
+    train(load_config(run / "config.yaml", settings))
     assert read_rows(run / "metrics.jsonl")[-1].keys() >= expected[-1].keys()
     for ours, theirs in zip(repeatable_metrics(run), expected, strict=True):
         names = ours.keys() & theirs.keys()
@@ -61,5 +71,6 @@ def test_a_released_run_resumes_to_the_metrics_that_its_own_release_gave(
 
 def test_released_rollouts_keep_their_log_probs_under_the_released_checkpoint(stored, tmp_path):
     sampled, scored = stored / "rollouts.jsonl", tmp_path / "scored.jsonl"
-    run_cli("score", f"model.path={stored / 'run'}", "--input", sampled, "--output", scored)
+    model = [f"model.path={stored / 'run'}", *moved_base(stored)]
+    run_cli("score", *model, "--input", sampled, "--output", scored)
     assert read_rows(scored) == read_rows(sampled)
