@@ -1,4 +1,4 @@
-"""Is it worth training in NVFP4? Five arms of the SmolLM2 example, from one or more seeds.
+"""Is it worth training in NVFP4? Six arms of the SmolLM2 example, from one or more seeds.
 
     python tools/learning_pretrained.py runs/smollm2 --seeds 3
 
@@ -14,14 +14,20 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from learning_intervals import Outcomes, describe
+from torch import Tensor
 
 from megatron_fp4 import Config, UserError, load_config
 from megatron_fp4.compat.megatron_import import import_megatron
 from megatron_fp4.data import PromptSet
+from megatron_fp4.weights.source import ModelSource, find_model
+from megatron_fp4_kernels.formats.nvfp4 import split_nibbles
+
+if TYPE_CHECKING:
+    from megatron_fp4.model.policy import Policy
 
 EXAMPLE = Path(__file__).parents[1] / "examples/smollm2-next-word.yaml"
 REWARD = EXAMPLE.with_name("first_word_reward.py")
@@ -29,6 +35,7 @@ REWARD = EXAMPLE.with_name("first_word_reward.py")
 ARMS = {
     "`nvfp4`": ("nvfp4", "nvfp4"),
     "`nvfp4`, pulled towards BF16": ("nvfp4", "pulled"),
+    "`nvfp4`, with LoRA": ("nvfp4", "lora"),
     "`bf16`": ("bf16", "bf16"),
     "`bf16`, quantised afterwards": ("nvfp4", "bf16"),
     "`bf16`, quantised and distilled": ("nvfp4", "distilled"),
@@ -49,26 +56,31 @@ def train(command: str, folder: Path, settings: list[str]) -> bool:
 
 
 def train_all(options: argparse.Namespace) -> bool:
-    """Make each seed's four runs, each in the folder `NAME-SEED`. Return whether all worked."""
+    """Make each seed's five runs, each in the folder `NAME-SEED`. Return whether all worked."""
+    own_settings = {
+        "bf16": ["precision.recipe=bf16"],
+        "nvfp4": [],
+        "pulled": [f"algorithm.kl_coef={options.kl_coef}"],
+        "lora": [f"lora.rank={options.lora_rank}", f"optim.lr={options.lora_lr}"],
+    }
 
     def run(name: str, seed: int) -> bool:
         shared = [str(EXAMPLE), *options.overrides, f"run.seed={seed}", "data.eval=[]"]
-        own = [f"precision.recipe={'bf16' if name == 'bf16' else 'nvfp4'}"]
-        own += [f"algorithm.kl_coef={options.kl_coef}"] if name == "pulled" else []
-        worked = train("train", options.folder / f"{name}-{seed}", shared + own)
+        worked = train("train", options.folder / f"{name}-{seed}", shared + own_settings[name])
         if worked and name == "bf16":
             own = [f"model.path={options.folder}/bf16-{seed}", "precision.recipe=nvfp4"]
-            own += [f"run.steps={options.distill_steps}", f"optim.lr={options.distill_lr}"]
+            own += ["rollout.group_size=1", "rollout.prompts_per_step=32"]
+            own += [f"optim.lr={options.distill_lr}"]
             return train("distill", options.folder / f"distilled-{seed}", shared + own)
         return worked
 
-    jobs = [(name, seed) for seed in range(options.seeds) for name in ("bf16", "nvfp4", "pulled")]
+    jobs = [(name, seed) for seed in range(options.seeds) for name in own_settings]
     with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
         return all(list(pool.map(run, *zip(*jobs, strict=True))))
 
 
 @torch.no_grad()
-def measure(config: Config) -> Outcomes:
+def measure(policy: "Policy", source: ModelSource, config: Config) -> Outcomes:
     """Return, for each held-out prompt, whether the answer is the likeliest next word.
 
     One forward gives both outcomes: among all tokens, which is the greedy response of one token,
@@ -77,11 +89,7 @@ def measure(config: Config) -> Outcomes:
     from megatron_fp4.learner.packing import pack
     from megatron_fp4.model.forward_context import ForwardContext
     from megatron_fp4.rollouts.record import Rollout
-    from megatron_fp4.weights.load import load_policy
-    from megatron_fp4.weights.source import find_model
 
-    source = find_model(config.model)
-    policy = load_policy(source, config, trainable=False).eval()
     rows = PromptSet(config.data.eval, config.data, source.tokenizer)
     count = min(len(rows), config.eval.max_prompts or len(rows))
     is_correct = runpy.run_path(str(REWARD))["compute_score"]
@@ -105,17 +113,49 @@ def measure(config: Config) -> Outcomes:
     return Outcomes(free, forced)
 
 
-def describe_training(run: Path) -> str:
+def codes_of(policy: "Policy") -> Tensor:
+    """Return the E2M1 code of each packed weight."""
+    packed = (module.packed for _, module in policy.named_weights())
+    return torch.cat([split_nibbles(p.load().codes).flatten() for p in packed if p is not None])
+
+
+def describe_training(run: Path, changed_codes: float) -> str:
     steps = [row for row in _read_rows(run / "metrics.jsonl") if "mismatch/max_abs" in row]
     minutes = sum(row["time/step"] for row in steps) / 60
     mismatch = max(row["mismatch/max_abs"] for row in steps)
     return (
-        f"`{run.name}`: {len(steps)} steps in {minutes:.0f} minutes; largest mismatch {mismatch}."
+        f"`{run.name}`: {len(steps)} steps in {minutes:.0f} minutes; largest mismatch {mismatch}; "
+        f"{changed_codes:.1%} of its NVFP4 codes differ from the starting model's."
     )
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def report_on(folder: Path, overrides: list[str], seeds: range) -> str:
+    """Measure every arm before and after training, and describe the results."""
+    from megatron_fp4.weights.load import load_policy
+
+    def load(recipe: str, *model: str) -> tuple["Policy", ModelSource, Config]:
+        config = load_config(EXAMPLE, [*overrides, *model, f"precision.recipe={recipe}"])
+        source = find_model(config.model)
+        return load_policy(source, config, trainable=False).eval(), source, config
+
+    before = {recipe: measure(*load(recipe)) for recipe in ("nvfp4", "bf16")}
+    starting_codes = codes_of(load("nvfp4")[0])
+    arms, runs = {}, []
+    for name, (recipe, prefix) in ARMS.items():
+        by_seed = []
+        for run in (folder / f"{prefix}-{seed}" for seed in seeds):
+            policy, source, config = load(recipe, f"model.path={run}")
+            by_seed.append(measure(policy, source, config))
+            if recipe == "nvfp4":
+                changed = (codes_of(policy) != starting_codes).float().mean().item()
+                runs.append(describe_training(run, changed))
+        arms[name] = (before[recipe], Outcomes(*zip(*by_seed, strict=True)))
+    (folder / "outcomes.json").write_text(json.dumps(arms) + "\n")
+    return "\n".join([describe(arms), "", *runs])
 
 
 def main() -> None:
@@ -124,32 +164,21 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every arm")
     parser.add_argument("--seeds", type=int, default=1, help="runs of each arm")
     parser.add_argument("--kl-coef", type=float, default=0.1, help="of the pull towards BF16")
-    parser.add_argument("--distill-steps", type=int, default=20)
-    parser.add_argument("--distill-lr", type=float, default=1e-5)
+    parser.add_argument("--lora-rank", type=int, default=16)
+    parser.add_argument("--lora-lr", type=float, default=7e-4)
+    parser.add_argument("--distill-lr", type=float, default=2e-5)
     options = parser.parse_intermixed_args()
-    folder, seeds = options.folder, range(options.seeds)
+    folder = options.folder
     load_config(EXAMPLE, options.overrides)  # A wrong key is refused before anything starts.
     folder.mkdir(parents=True, exist_ok=True)
     if not train_all(options):
         sys.exit("A run failed. The same command tries it again.")
 
-    def outcomes(recipe: str, *model: str) -> Outcomes:
-        settings = [*options.overrides, *model, f"precision.recipe={recipe}"]
-        return measure(load_config(EXAMPLE, settings))
-
-    def trained(recipe: str, run: str) -> Outcomes:
-        by_seed = [outcomes(recipe, f"model.path={folder}/{run}-{seed}") for seed in seeds]
-        return Outcomes(*zip(*by_seed, strict=True))
-
     import_megatron()
     from megatron_fp4.parallel import world
 
-    before = {recipe: outcomes(recipe) for recipe in ("nvfp4", "bf16")}
-    arms = {name: (before[recipe], trained(recipe, run)) for name, (recipe, run) in ARMS.items()}
+    report = report_on(folder, options.overrides, range(options.seeds))
     world.leave()
-    (folder / "outcomes.json").write_text(json.dumps(arms) + "\n")
-    runs = dict.fromkeys(folder / f"{run}-{seed}" for _, run in ARMS.values() for seed in seeds)
-    report = "\n".join([describe(arms), "", *map(describe_training, runs)])
     (folder / "report.md").write_text(report + "\n")
     print(report)
 
