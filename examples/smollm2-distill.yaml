@@ -19,11 +19,11 @@ learner:
   micro_batch_tokens: 1024
   freeze: [embedding.*]
 optim:
-  lr: 3.0e-5
+  lr: 5.0e-5
   warmup_steps: 3
   schedule: linear
 run:
   dir: runs/smollm2-distill
-  steps: 30
+  steps: 60
   save_every: 10
   keep_checkpoints: 1
