@@ -21,7 +21,7 @@ class Factors(NamedTuple):
 
 
 def factors_of(parameter: Parameter, rank: int) -> Factors:
-    """Describe the factors of `parameter`. No rank of a job holds only a part of the rank axis."""
+    """Describe the factors of `parameter`. Their axis of length `rank` is never sharded."""
     *experts, rows, columns = parameter.shape
 
     def factor(name: str, shape: Shape, *, is_shared: bool) -> Parameter:

@@ -190,12 +190,15 @@ def _differences(saved: ModelSource, given: ModelSource) -> list[str]:
 
 
 def _lora_differences(saved: LoraRecord | None, given: LoraRecord | None) -> list[str]:
+    """Describe how the saved run's adapters differ from those that the config asks for."""
     old, new = (record.rank if record else 0 for record in (saved, given))
-    if saved is None or given is None or old != new:
-        return [f"lora.rank={old}, not {new}"] * (old != new)
-    differences = [f"lora.alpha={saved.alpha:g}, not {given.alpha:g}"] * (
-        saved.alpha != given.alpha
-    )
+    if old != new:
+        return [f"lora.rank={old}, not {new}"]
+    if saved is None or given is None:
+        return []
+    differences = []
+    if saved.alpha != given.alpha:
+        differences.append(f"lora.alpha={saved.alpha:g}, not {given.alpha:g}")
     if changed := sorted(set(saved.targets) ^ set(given.targets)):
         has = "an" if changed[0] in saved.targets else "no"
         differences.append(

@@ -29,7 +29,7 @@ def save_tensors(folder: Path, policy: Policy, optimizer: Any | None) -> None:
 
 
 def save_base(folder: Path, policy: Policy, base: WeightSource) -> None:
-    """Write `base`, the model under the policy's adapters, as whole weights. All ranks call."""
+    """Write the LoRA `base` model as whole weights. Every rank must call this."""
     _save(folder, lambda: base_pieces(policy, base))
 
 
