@@ -21,6 +21,9 @@ from .jobs import DecodeTiling
 from .reference import attention_reference
 from .sequences import Sequences
 
+# Each of the Hopper backward's two consumers takes half of a head's columns, and needs 32.
+_SMALLEST_ONE_PASS_HEAD = 64
+
 
 def packed_attention(qkv: Tensor, sequences: Sequences, scale: float) -> Tensor:
     """Differentiable attention without a cache. `sequences` must cover every token of `qkv`."""
@@ -83,6 +86,7 @@ class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         qkv, out, lse = ctx.saved_tensors
-        backward = hopper.attention_backward if _uses_gluon(qkv) else attention_backward
+        is_one_pass = _uses_gluon(qkv) and qkv.shape[3] >= _SMALLEST_ONE_PASS_HEAD
+        backward = hopper.attention_backward if is_one_pass else attention_backward
         qkv_grad = backward(grad.contiguous(), qkv, out, lse, ctx.sequences, ctx.scale)
         return qkv_grad, None, None

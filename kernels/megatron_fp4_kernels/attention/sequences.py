@@ -1,8 +1,9 @@
 """The sequence boundaries of a batch, and the table that assigns their tiles to programs."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple, Self
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class Bounds(NamedTuple):
     stats_start: where its region of the backward's `row_stats` starts. The region holds those
         `query_length` tokens, padded to a multiple of PREFIX_UNIT.
     prefix_stats_start: where its own tokens lie within its prefix's region.
+    group: the index of its shared prefix, or its own. A group is a prefix and its continuations.
     """
 
     start: NDArray[np.int64]
@@ -37,6 +39,7 @@ class Bounds(NamedTuple):
     query_length: NDArray[np.int64]
     stats_start: NDArray[np.int64]
     prefix_stats_start: NDArray[np.int64]
+    group: NDArray[np.int64]
 
 
 _COLUMNS = tl.constexpr(2 + len(Bounds._fields))
@@ -60,7 +63,7 @@ class Sequences:
     kv_lengths: Tensor
     jobs: Tensor | None = None
     prefixes: list[int] | None = None
-    _work_tables: dict[tuple[int, int, bool, int], Tensor] = field(default_factory=dict)
+    _plans: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
     def whole(
@@ -89,14 +92,11 @@ class Sequences:
         """The number of columns of the backward's `row_stats`."""
         return int(_round_up(self.bounds.query_length).sum())
 
-    @cached_property
-    def key_tile_work(self) -> tuple[int, int]:
-        """The number of query tiles that attend to a key tile: its sum and its maximum."""
-        keys, queries = (
-            _round_up(tokens) // PREFIX_UNIT
-            for tokens in (self.bounds.length, self.bounds.query_length)
-        )
-        return int((keys * queries - keys * (keys - 1) // 2).sum()), int(queries.max())
+    def cached[Plan](self, key: Hashable, make: Callable[[], Plan]) -> Plan:
+        """Return the result of `make`, which is called once for all the layers of a forward."""
+        if key not in self._plans:
+            self._plans[key] = make()
+        return self._plans[key]
 
     def work(
         self, rows_per_token: int, tile_rows: int, *, of_keys: bool = False, padded_to: int = 1
@@ -107,23 +107,24 @@ class Sequences:
         of queries, where the last has the most work, or `of_keys`, where the first has. Each
         sequence's length is first rounded up to a multiple of `padded_to`.
         """
-        key = (rows_per_token, tile_rows, of_keys, padded_to)
-        if key not in self._work_tables:
-            bounds = self.bounds
-            rows = _round_up(bounds.length, padded_to) * rows_per_token
-            counts = _round_up(rows, tile_rows) // tile_rows
-            sequence = np.repeat(np.arange(len(counts)), counts)
-            tile = np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)
-            first = tile * tile_rows / rows_per_token
-            cost = (
-                bounds.query_length[sequence] - first
-                if of_keys
-                else bounds.prefix_length[sequence] + first
-            )
-            table = np.column_stack((sequence, tile, np.column_stack(bounds)[sequence]))
-            table = table[np.argsort(-cost, kind="stable")].astype(np.int32)
-            self._work_tables[key] = to_device(torch.from_numpy(table), self.cu_seqlens.device)
-        return self._work_tables[key]
+        options = rows_per_token, tile_rows, of_keys, padded_to
+        return self.cached(options, partial(self._work, *options))
+
+    def _work(self, rows_per_token: int, tile_rows: int, of_keys: bool, padded_to: int) -> Tensor:
+        bounds = self.bounds
+        rows = _round_up(bounds.length, padded_to) * rows_per_token
+        counts = _round_up(rows, tile_rows) // tile_rows
+        sequence = np.repeat(np.arange(len(counts)), counts)
+        tile = np.arange(len(sequence)) - np.repeat(counts.cumsum() - counts, counts)
+        first = tile * tile_rows / rows_per_token
+        cost = (
+            bounds.query_length[sequence] - first
+            if of_keys
+            else bounds.prefix_length[sequence] + first
+        )
+        table = np.column_stack((sequence, tile, np.column_stack(bounds)[sequence]))
+        table = table[np.argsort(-cost, kind="stable")].astype(np.int32)
+        return to_device(torch.from_numpy(table), self.cu_seqlens.device)
 
 
 def _round_up(sizes: NDArray[np.int64], tile: int = PREFIX_UNIT) -> NDArray[np.int64]:
@@ -140,8 +141,9 @@ def _bounds(lengths: list[int], prefixes: list[int] | None) -> Bounds:
     prefix_stats_start = stats_start[prefix] + start - start[prefix]
     prefix_length = length[prefix] * (prefix_ids >= 0)
     return Bounds(
-        start, length, start[prefix], prefix_length, query_length, stats_start, prefix_stats_start
-    )
+        start, length, start[prefix], prefix_length, query_length, stats_start, prefix_stats_start,
+        prefix,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -150,7 +152,7 @@ def read_work_tile(work: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.ten
     row = work + index * _COLUMNS
     bounds = Bounds(
         tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), tl.load(row + 5), tl.load(row + 6),
-        tl.load(row + 7), tl.load(row + 8),
+        tl.load(row + 7), tl.load(row + 8), tl.load(row + 9),
     )  # fmt: skip
     return tl.load(row), tl.load(row + 1), bounds
 

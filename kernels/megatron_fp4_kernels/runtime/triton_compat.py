@@ -7,8 +7,10 @@ the version number.
 from typing import Any
 
 import triton
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.language.target_info import cuda_capability_geq
 
@@ -52,6 +54,14 @@ tma_load = _renamed(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _renamed(tma, "async_store", "async_copy_shared_to_global")
 # Made public in 3.9.
 _reinterpret = _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+
+
+@builtin
+def tma_add(target: Any, at: Any, block: Any, _semantic: Any = None) -> None:
+    """Start a TMA reduction. Triton 3.6 has the operation, but not yet `tma.async_atomic_add`."""
+    coordinates = _semantic._convert_to_ir_values(at, require_i64=False)
+    kind = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(kind, target.handle, coordinates, block.handle)
 
 
 @gluon.jit

@@ -18,7 +18,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.ragged_tma import to_ragged_indices
 
 from .descriptors import blank_ragged, rebased
-from .triton_compat import thread_barrier, tma_load, tma_store
+from .triton_compat import thread_barrier, tma_add, tma_load, tma_store
 
 # `num_warps` counts the first consumer alone. All three warpgroups start with 168 registers a
 # thread, and `warp_specialize` redistributes them.
@@ -48,16 +48,19 @@ class RowRange(NamedTuple):
 def row_range_descriptor(rows: Tensor, height: int, width: int) -> TensorDescriptor:
     """Return a TMA descriptor for [height, width] blocks within any `RowRange` of `rows`.
 
-    rows: [rows, ...] BF16, contiguous. Its trailing axes are flattened into columns.
+    rows: [rows, ...] BF16 or int32, contiguous. Its trailing axes are flattened into columns.
     """
     assert rows.is_contiguous()
-    return rebased(_blank_descriptor(rows.shape[1:], height, width), base=rows)
+    return rebased(_blank_descriptor(rows.dtype, rows.shape[1:], height, width), base=rows)
 
 
 @functools.cache
-def _blank_descriptor(row: torch.Size, height: int, width: int) -> TensorDescriptor:
-    ragged = blank_ragged(torch.bfloat16, row, (height, width))
-    layout = gl.NVMMASharedLayout.get_default_for(ragged.block_shape, gl.bfloat16)
+def _blank_descriptor(
+    dtype: torch.dtype, row: torch.Size, height: int, width: int
+) -> TensorDescriptor:
+    ragged = blank_ragged(dtype, row, (height, width))
+    element = {torch.bfloat16: gl.bfloat16, torch.int32: gl.int32}[dtype]
+    layout = gl.NVMMASharedLayout.get_default_for(ragged.block_shape, element)
     return TensorDescriptor(ragged.base, ragged.shape, ragged.strides, ragged.block_shape, layout)
 
 
@@ -107,6 +110,18 @@ def store_block(
     thread_barrier()
     at = to_ragged_indices(row_range.start, row_range.length, row)
     tma_store(target, [at[0], at[1], at[2], column], block)
+
+
+@gluon.jit
+def add_block(
+    target: tma.tensor_descriptor, row_range: RowRange, row: gl.tensor, column: gl.tensor,
+    block: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
+    """Like `store_block`, but add `block` to what `target` holds, atomically."""
+    fence_async_shared()
+    thread_barrier()
+    at = to_ragged_indices(row_range.start, row_range.length, row)
+    tma_add(target, [at[0], at[1], at[2], column], block)
 
 
 @gluon.jit

@@ -1,58 +1,44 @@
-"""The Hopper backward's launcher. Like the portable one, it runs two kernels without atomics."""
+"""The Hopper backward's launcher."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...runtime import warp_groups as wg
 from ...runtime.descriptors import tile_descriptor
-from ...runtime.kernel_path import multiprocessors
+from ...runtime.kernel_path import multiprocessors, to_device
 from ...runtime.sizes import KEY_BLOCK
-from ..backward import allocate_row_stats
 from ..sequences import Sequences
+from . import fixed_point
 from .blocks import block_descriptor
-from .key_gradient import key_value_gradient
-from .query_gradient import query_gradient
-from .tile_scheduler import plan_schedule
+from .gradients import attention_gradients
+from .key_schedule import choose_splits, plan_programs
 
 
 def attention_backward(
     grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
     """Return the gradient of `qkv`. Shapes are those of the portable `attention_backward`."""
-    tokens, kv_heads, group_heads, head_dim = qkv.shape
-    qkv_grad, row_stats = torch.empty_like(qkv), allocate_row_stats(lse, sequences)
-    shape = (kv_heads, group_heads - 2, scale)
-    grid, schedule = plan_schedule(qkv, sequences)
-    query_gradient[grid](
-        *map(block_descriptor, (qkv, out, grad, qkv_grad)), lse, row_stats,
-        tokens, row_stats.shape[1], *schedule, *shape, **wg.LAUNCH,
-    )  # fmt: skip
-
-    splits = _num_splits(qkv, sequences)
-    target = qkv_grad if splits == 1 else qkv.new_empty(tokens, kv_heads, splits, 2, head_dim)
-    work = sequences.work(1, 2 * KEY_BLOCK, of_keys=True)
-    key_value_gradient[(len(work) * kv_heads * splits,)](
+    tokens, kv_heads, q_heads_per_kv, head_dim = out.shape
+    heads = kv_heads, q_heads_per_kv
+    splits, programs = sequences.cached(("backward", *heads), partial(_plan, sequences, *heads))
+    buffers = fixed_point.prepare(grad, qkv, out, lse, sequences)
+    partials = qkv.new_empty(tokens, kv_heads, splits, 2, head_dim)
+    attention_gradients[(len(programs),)](
         block_descriptor(qkv), block_descriptor(grad),
-        tile_descriptor(row_stats, (1, KEY_BLOCK), wg.UNSWIZZLED),
-        block_descriptor(target), work, splits, target.shape[-2],
-        *shape, **wg.LAUNCH,
+        tile_descriptor(buffers.row_stats, (1, KEY_BLOCK), wg.UNSWIZZLED),
+        wg.row_range_descriptor(buffers.sums, KEY_BLOCK, head_dim // 2), buffers.maxima,
+        block_descriptor(partials), programs, splits, *heads, scale, **wg.LAUNCH,
     )  # fmt: skip
-    if splits > 1:
-        torch.sum(target, 2, out=qkv_grad[:, :, -2:])
+    qkv_grad = torch.empty_like(qkv)
+    fixed_point.finish(buffers, partials, qkv_grad, sequences, scale)
     return qkv_grad
 
 
-def _num_splits(qkv: Tensor, sequences: Sequences) -> int:
-    """Return among how many programs to split a KV head's query heads.
-
-    This is the fewest for which the longest program takes at most 1.05 times an SM's mean work.
-    """
-    total, longest = sequences.key_tile_work
-    mean = qkv.shape[1] * total / multiprocessors(qkv.device)
-    q_heads_per_kv = qkv.shape[2] - 2
-    enough = (
-        n
-        for n in range(1, q_heads_per_kv)
-        if q_heads_per_kv % n == 0 and longest <= 1.05 * n * mean
-    )
-    return next(enough, q_heads_per_kv)
+def _plan(sequences: Sequences, kv_heads: int, q_heads_per_kv: int) -> tuple[int, Tensor]:
+    bounds, device = sequences.bounds, sequences.cu_seqlens.device
+    processors = multiprocessors(device)
+    splits = choose_splits(bounds, kv_heads, q_heads_per_kv, processors)
+    programs = plan_programs(bounds, kv_heads * splits, q_heads_per_kv // splits, processors)
+    return splits, to_device(torch.from_numpy(programs).int(), device)

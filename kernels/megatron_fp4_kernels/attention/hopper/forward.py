@@ -84,7 +84,7 @@ def _producer(ring: wg.Ring, schedule: Schedule, qkv: tma.tensor_descriptor) -> 
     count = 0
     for round_ in range(num_rounds(schedule)):
         tile = tile_of(schedule, round_)
-        count = produce_query_blocks(ring, count, schedule, tile, qkv, 2)
+        count = produce_query_blocks(ring, count, schedule, tile, qkv)
         count = produce_key_blocks(ring, count, schedule, tile, qkv)
 
 

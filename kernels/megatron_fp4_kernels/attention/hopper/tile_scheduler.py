@@ -1,4 +1,4 @@
-"""The persistent tile scheduler of the Hopper forward and dQ kernels.
+"""The persistent tile scheduler of the Hopper forward.
 
 A query block is BLOCK tokens of one query head. A tile is two consecutive query blocks of one KV
 head, one for each consumer. There is one program for each SM, and it takes one tile a round.
@@ -83,13 +83,13 @@ def query_block_of(
 @gluon.jit
 def produce_query_blocks(
     ring: wg.Ring, count: gl.tensor, schedule: Schedule, tile: QueryTile,
-    source: tma.tensor_descriptor, EXTRA_HEADS: gl.constexpr,
+    qkv: tma.tensor_descriptor,
 ) -> gl.tensor:  # fmt: skip
-    """Load both consumers' query blocks of `source` into one stage, and return the new count."""
-    first = query_block_of(schedule, tile, 0, EXTRA_HEADS)
-    second = query_block_of(schedule, tile, 1, EXTRA_HEADS)
+    """Load both consumers' query blocks into one stage, and return the new count."""
+    first = query_block_of(schedule, tile, 0, EXTRA_HEADS=2)
+    second = query_block_of(schedule, tile, 1, EXTRA_HEADS=2)
     return produce_stage(
-        ring, count, tile.row_range, (source, first[0], first[1]), (source, second[0], second[1])
+        ring, count, tile.row_range, (qkv, first[0], first[1]), (qkv, second[0], second[1])
     )
 
 
