@@ -106,6 +106,8 @@ def test_the_factors_gradients_are_the_whole_weights_gradient_projected(base, se
             adapters[name].merge_into(module.weight)
     policy.requantize()
     fit(whole := Learner(policy, config))
+    # An FP8 backward rounds the experts' input for a whole weight's gradient, and not for LoRA's.
+    rounding = 0.05 if "precision.backward=fp8" in settings else 0.01
     for name, gradient in whole_gradients(whole).items():
         if name in adapters:
             factors = [x.detach().cpu().double().requires_grad_() for x in adapters[name].factors]
@@ -114,7 +116,7 @@ def test_the_factors_gradients_are_the_whole_weights_gradient_projected(base, se
             )
             for letter, exact in zip("ab", expected, strict=True):
                 ours = found[name.replace(".weight", f".lora.{letter}.weight")]
-                assert relative_error(ours, exact) < 0.01, name
+                assert relative_error(ours, exact) < rounding, name
 
 
 def test_no_choice_of_recomputation_changes_a_factors_gradient(base, monkeypatch):
@@ -170,16 +172,19 @@ def test_every_layout_samples_the_same_bits_and_has_the_same_gradients(base, ran
     run_ranks(ranks, "tests.lora.test_training", base, *layouts)
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def check_layout(folder, layout):
     expected = torch.load(folder.parent / "one-rank.pt", weights_only=False)
+    policy, found = results(folder, *map(int, layout.split(",")))
+    assert found["rollouts"] == expected["rollouts"], layout
+    assert found["norm"] == pytest.approx(expected["norm"], rel=0.01), layout
+    for shard in shards_of(policy):
+        if (name := shard.parameter.name) in policy.factors:
+            whole = expected["gradients"][name]
+            error = found["gradients"][name] - whole[shard.rows]
+            assert error.norm() < 0.03 * whole.norm(), (layout, name)
+
+
+if __name__ == "__main__":
     for layout in sys.argv[2:]:
-        policy, found = results(folder, *map(int, layout.split(",")))
-        assert found["rollouts"] == expected["rollouts"], layout
-        assert found["norm"] == pytest.approx(expected["norm"], rel=0.01), layout
-        for shard in shards_of(policy):
-            if (name := shard.parameter.name) in policy.factors:
-                whole = expected["gradients"][name]
-                error = found["gradients"][name] - whole[shard.rows]
-                assert error.norm() < 0.03 * whole.norm(), (layout, name)
+        check_layout(Path(sys.argv[1]), layout)
     world.barrier()
