@@ -56,8 +56,7 @@ class LearnedDrafter:
         self._cache = cache
         device, attention = world.device(), model.shape.attention
         kv_cache = model.policy.precision.kv_cache
-        self._step_jobs = AttentionJobs(attention, 1, kv_cache, limits)
-        self._chain_jobs = AttentionJobs(attention, 1, kv_cache, limits)
+        self._jobs = AttentionJobs(attention, 1, kv_cache, limits)
         # These have a row for each state slot, and a last one to which padding writes.
         slots = limits.sequences + 1
         self._outputs = model.flat.new_zeros(2, slots, model.shape.hidden_size)
@@ -71,10 +70,8 @@ class LearnedDrafter:
         self.hits.zero_()
 
     def load(self, batch: DecodeBatch) -> None:
-        """Plan the attention of a multi-step decode."""
-        self._step_jobs.load(batch, 1 + batch.shape.drafts)
-        if batch.shape.drafts > 1:
-            self._chain_jobs.load(batch, 1)
+        """Plan the attention of a multi-step decode, which has one query for each sequence."""
+        self._jobs.load(batch, 1)
 
     def guess(
         self, state: DecodeState, state_slots: Tensor, ngrams: Tensor, temperature: float
@@ -106,8 +103,11 @@ class LearnedDrafter:
         last_rows: [sequences] int64, the index of each sequence's last token.
         """
         assert context.cache is not None and context.cache.state_slots is not None
-        slots = context.cache.state_slots.long()
-        self._catch_up(context, context.sequences, page_table, following, last_rows, slots)
+        cache = self._cache.drafter_layer(page_table)
+        qkv, residual = self._cache_keys(context, cache, following)
+        heads = paged_attention(qkv, context.sequences, self.model.shape.attention.scale, cache)
+        outputs = self.model.after_attention(heads[last_rows], residual[last_rows])
+        self._outputs.index_copy_(1, context.cache.state_slots.long(), torch.stack(outputs))
 
     def read_decode(
         self,
@@ -127,35 +127,29 @@ class LearnedDrafter:
         (rows, tokens_per_row), is_idle = sampled.shape, accepted == 0
         slots = context.cache.state_slots.long().masked_fill(is_idle, self._limits.sequences)
         last_rows = (accepted - 1).clamp(min=0).add(self._arange[:rows], alpha=tokens_per_row)
-        own = context.sequences
-        sequences = Sequences(own.cu_seqlens, None, own.kv_lengths, self._step_jobs.table)
-        self._catch_up(context, sequences, page_table, sampled.flatten(), last_rows, slots)
+        cache = self._cache.drafter_layer(page_table)
+        qkv, residual = self._cache_keys(context, cache, sampled.flatten())
+        kv_lengths = context.sequences.kv_lengths
+        if tokens_per_row > 1:
+            qkv, residual = qkv[last_rows], residual[last_rows]
+            kv_lengths = (kv_lengths + accepted - tokens_per_row).int().masked_fill_(is_idle, 0)
+        outputs = self._decode(qkv, residual, kv_lengths, cache)
+        self._outputs.index_copy_(1, slots, torch.stack(outputs))
 
         hits = ((guesses.firsts == sampled[:, :1]) & ~is_idle[:, None]).long()
         self.hits += hits.sum(0)
         gain = (hits[:, 1] - hits[:, 0]) * (guesses.firsts[:, 1] >= 0)
         self._lead.index_copy_(0, slots, gain + self._lead[slots] * _LEAD_DECAY)
 
-    def _catch_up(
-        self,
-        context: ForwardContext,
-        sequences: Sequences,
-        page_table: Tensor,
-        following: Tensor,
-        last_rows: Tensor,
-        slots: Tensor,
-    ) -> None:
-        """Cache the keys of a forward's tokens, and keep the outputs at `last_rows` in `slots`."""
+    def _cache_keys(
+        self, context: ForwardContext, cache: PagedCache, following: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Cache the keys of a forward's tokens, and return their `qkv` and their residual."""
         assert context.cache is not None and context.taps is not None
-        model, cache = self.model, self._cache.drafter_layer(page_table)
+        model = self.model
         taps = gather_taps(model.policy, context.taps, model.shape.taps, len(following))
         write = CacheWrite(cache, context.cache.pages, context.cache.slots)
-        qkv, residual = model.before_attention(
-            model.project(taps), following, context.positions, write
-        )
-        heads = self._attend(qkv, sequences, cache)
-        outputs = model.after_attention(heads[last_rows], residual[last_rows])
-        self._outputs.index_copy_(1, slots, torch.stack(outputs))
+        return model.before_attention(model.project(taps), following, context.positions, write)
 
     def _extend(self, state: DecodeState, hidden: Tensor, guess: Tensor) -> tuple[Tensor, Tensor]:
         """Read one `guess` for each row, at `state.positions`, and return the drafter's outputs.
@@ -167,12 +161,15 @@ class LearnedDrafter:
         inputs = start_step(state, guess[:, None], 1, PAGE_TOKENS, *limits)
         write = CacheWrite(cache, inputs.pages, inputs.slots)
         qkv, residual = model.before_attention(hidden, guess, inputs.positions, write)
-        starts = self._arange[: len(guess) + 1]
-        sequences = Sequences(starts, None, inputs.kv_lengths, self._chain_jobs.table)
-        return model.after_attention(self._attend(qkv, sequences, cache), residual)
+        return self._decode(qkv, residual, inputs.kv_lengths, cache)
 
-    def _attend(self, qkv: Tensor, sequences: Sequences, cache: PagedCache) -> Tensor:
-        return paged_attention(qkv, sequences, self.model.shape.attention.scale, cache)
+    def _decode(
+        self, qkv: Tensor, residual: Tensor, kv_lengths: Tensor, cache: PagedCache
+    ) -> tuple[Tensor, Tensor]:
+        """Return the drafter's outputs for one token of each sequence, whose key is in `cache`."""
+        sequences = Sequences(self._arange[: len(qkv) + 1], None, kv_lengths, self._jobs.table)
+        heads = paged_attention(qkv, sequences, self.model.shape.attention.scale, cache)
+        return self.model.after_attention(heads, residual)
 
     def _pick(self, normed: Tensor, seeds: Tensor, positions: Tensor, temperature: float) -> Tensor:
         """Return the token that the sampler would draw at `positions` from the drafter's logits."""
