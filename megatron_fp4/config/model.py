@@ -60,7 +60,7 @@ class PrecisionConfig(Section):
     bf16_last_layers: CountOrZero = 0
     """Keep the experts of the last N layers in BF16."""
     backward: Literal["dequantized", "original", "fp8"] = "dequantized"
-    """The operands of the experts' backward: `dequantized`, `original`, or the faster `fp8`."""
+    """The [backward's operands](numerics.md#backward): `dequantized`, `original` or `fp8`."""
     kv_cache: Literal["bf16", "fp8"] = "bf16"
     """The KV cache's dtype, `bf16` or `fp8`. The learner rounds keys and values the same way."""
 

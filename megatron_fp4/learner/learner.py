@@ -136,6 +136,6 @@ class Learner:
 def _reduce_gradients(
     dispatcher: TokenDispatcher, model: list[Any], _tokens: Any, **options: Any
 ) -> None:
-    dispatcher.compute_deferred_gradients()
+    dispatcher.deferred.run_all()
     # The loss is already normalised. Given a token count, Megatron would divide by it again.
     finalize_model_grads(model, None, **options)

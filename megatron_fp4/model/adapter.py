@@ -6,7 +6,6 @@ straight through the rounding of the merged weight, to the two factors.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
@@ -56,7 +55,6 @@ class Adapter(nn.Module):
     def linear_gradients(self, x: Tensor, grad: Tensor) -> Gradients:
         return self._accumulate(*linear_factor_gradients(x, grad, *self.factors))
 
-    @torch.no_grad()  # An exchange may defer this call until a later forward.
     def expert_gradients(self, tokens: Tensor, rows: Tensor, grouping: Grouping) -> Gradients:
         """`tokens` is [tokens, H] and `rows` is [rows, M]: a GEMM's input and output gradient."""
         a, b = self.factors

@@ -30,7 +30,7 @@ from megatron_fp4_kernels.delta_net import (
 )
 from megatron_fp4_kernels.formats.quantize import quantize
 from megatron_fp4_kernels.gemm.grouped import Rows, Weights, grouped_gemm
-from megatron_fp4_kernels.gemm.linear import linear
+from megatron_fp4_kernels.gemm.linear import PLAIN, LinearBackward, linear
 from megatron_fp4_kernels.moe.combine import combine
 from megatron_fp4_kernels.moe.dense import dense_swiglu
 from megatron_fp4_kernels.moe.grouping import Grouping
@@ -97,21 +97,28 @@ class Operators:
 
 
 def operators_for(
-    recipe: Recipe, kv_cache: str = "bf16", *, routed: bool = True, zero_centered: bool = False
+    recipe: Recipe,
+    kv_cache: str = "bf16",
+    *,
+    routed: bool = True,
+    zero_centered: bool = False,
+    backward: LinearBackward = PLAIN,
 ) -> Operators:
     """Return a layer's operators under `recipe`.
 
     kv_cache: the cache's format. For FP8, the learner too rounds keys and values after RoPE.
     routed: false for a dense model, whose combine is the identity.
     zero_centered: whether a norm's gain is 1 plus its weight.
+    backward: how the mixer's projections compute their gradients.
     """
     norm: Norm = partial(
         rms_norm if recipe.aligned else unaligned.rms_norm, zero_centered=zero_centered
     )
     matmul = linear if recipe.aligned else unaligned.linear
+    project = partial(linear, backward=backward) if recipe.aligned else matmul
 
     def projection(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return matmul(x, weight) if bias is None else add_bias(matmul(x, weight), bias)
+        return project(x, weight) if bias is None else add_bias(project(x, weight), bias)
 
     def gates(x: Tensor, weight: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         return delta_gates(matmul(x, weight, torch.float32).unflatten(1, (-1, 2)), log_rate, bias)

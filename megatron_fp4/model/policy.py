@@ -31,7 +31,7 @@ from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.parallel.tensor import gather_columns, gather_tokens, own_tokens
 from megatron_fp4.parallel.traffic import Traffic
 from megatron_fp4.parallel.transport import Transport
-from megatron_fp4_kernels.gemm.linear import linear_forward
+from megatron_fp4_kernels.gemm.linear import LinearBackward, linear_forward
 
 
 class Policy(GPTModel):
@@ -50,14 +50,19 @@ class Policy(GPTModel):
         """A teacher is given its student's `vocab_size`, so that TP divides both heads alike."""
         stage = parallel_state.get_pipeline_model_parallel_rank()
         layers = architecture.stage_layers(stage, config.parallel.pp)
+        transport = Transport(parallel_state.get_expert_model_parallel_group())
+        dispatcher = TokenDispatcher(transport, Traffic())
+        recipes = {index: architecture.recipe(index, config.precision) for index in layers}
+        is_fp8 = config.precision.backward == "fp8"
         operators = {
             index: operators_for(
-                architecture.recipe(index, config.precision),
+                recipe,
                 config.precision.kv_cache,
                 routed=not architecture.is_dense,
                 zero_centered=architecture.zero_centered_norms,
+                backward=LinearBackward(is_fp8 and recipe.fp4_weights, dispatcher.defer_projection),
             )
-            for index in layers
+            for index, recipe in recipes.items()
         }
         specs = [
             layer_spec(architecture, config.precision, index, layers, ops)
@@ -82,8 +87,8 @@ class Policy(GPTModel):
         self.precision = config.precision
         self.operators = operators
         self._unwrapped = self._fusable_operators()
-        self.traffic = Traffic()
-        self.dispatcher = TokenDispatcher(Transport(self.pg_collection.ep), self.traffic)
+        self.traffic = dispatcher.traffic
+        self.dispatcher = dispatcher
         self.first_layer = layers.start
         self.rollout_ep = config.parallel.ep
 

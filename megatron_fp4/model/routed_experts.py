@@ -1,5 +1,6 @@
 """The experts of a layer: dispatch, two grouped GEMMs and combine, forward and backward."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from megatron_fp4.model.operators import Operators
 from megatron_fp4.model.recompute import is_recomputed
 from megatron_fp4.model.weight_modules import ExpertProjection
 from megatron_fp4.parallel.exchange import Exchange
-from megatron_fp4_kernels.formats.fp8 import to_fp8
+from megatron_fp4_kernels.formats.fp8 import Fp8Rows, to_fp8
 from megatron_fp4_kernels.formats.nvfp4 import Quantized
 from megatron_fp4_kernels.formats.quantize import dequantize
 from megatron_fp4_kernels.gemm.grouped import Rows, input_gradient, weight_gradient
@@ -137,18 +138,16 @@ class _Experts(Function):
         )
         fp8 = module.backward == "fp8" and module.down.packed is not None
 
-        hidden_grad = input_gradient(to_fp8(grad) if fp8 else grad, w_down, grouping, gather=True)
+        rounded = to_fp8(grad) if fp8 else grad
+        hidden_grad = input_gradient(rounded, w_down, grouping, gather=True)
         inner = swiglu_backward(hidden_grad, gate_up, hidden, probs, grouping, fp8=fp8)
-        x_grad = combine(
-            input_gradient(inner.gate_up_fp8 or inner.gate_up, w_gate_up, grouping),
-            grouping.positions,
-        )
+        x_grad = combine(input_gradient(inner.gate_up, w_gate_up, grouping), grouping.positions)
         # The gradients of `x` and `probs` travel while the weight gradients are computed.
         wait_for_input_grads = exchange.start_dispatch_backward(x_grad, inner.weights)
-        gate_up_grads = _gate_up_gradients(module.gate_up, x, inner.gate_up, exchange)
-        if not ctx.may_queue:
-            exchange.run_oldest_deferred()
-        down_grads = _gradients(module.down, grad, inner.weighted_hidden, grouping, False)
+        gate_up_grads = _WeightGradient(module.gate_up, x, inner.gate_up, grouping, True).deferred(
+            exchange, ctx.may_queue
+        )
+        down_grads = _WeightGradient(module.down, rounded, inner.weighted_hidden, grouping, False)()
         return *wait_for_input_grads(), None, None, None, None, *gate_up_grads, *down_grads
 
 
@@ -157,34 +156,47 @@ def _parts(rows: Rows) -> list[Tensor]:
     return [rows.codes, rows.scales, rows.global_scale]
 
 
-def _gradients(
-    projection: ExpertProjection, tokens: Rows, rows: Tensor, grouping: Grouping, reads_tokens: bool
-) -> Gradients:
-    """Return the gradients of `projection.learned`, with None for any that went to `main_grad`.
+@dataclass
+class _WeightGradient:
+    """Computes the gradients of `projection.learned`, with None for any that go to `main_grad`.
 
     `tokens` is [tokens, H] and `rows` is [rows, M]. If the projection `reads_tokens`, they are its
     input and its output's gradient, and otherwise the reverse.
     """
 
-    def token_values() -> Tensor:
-        return dequantize(tokens) if isinstance(tokens, Quantized) else tokens
+    projection: ExpertProjection
+    tokens: Rows | Fp8Rows
+    rows: Tensor | Fp8Rows
+    grouping: Grouping
+    reads_tokens: bool
 
-    def add_to(acc: Tensor) -> None:
-        grad, x = (rows, token_values()) if reads_tokens else (token_values(), rows)
-        weight_gradient(acc, grad, x, grouping, gather_x=reads_tokens)
+    def __call__(self, experts: range | None = None) -> Gradients:
+        """`experts` limits the work to those. An adapter's is all done with the last expert's."""
+        projection = self.projection
+        if projection.lora is None:
+            return (accumulate(projection.weight, partial(self._add_to, experts)),)
+        if experts is not None and experts.stop < projection.shape[0]:
+            return ()
+        return projection.lora.expert_gradients(
+            _bfloat16(self.tokens), self.rows.bfloat16(), self.grouping
+        )
 
-    if projection.lora is not None:
-        return projection.lora.expert_gradients(token_values(), rows, grouping)
-    return (accumulate(projection.weight, add_to),)
-
-
-def _gate_up_gradients(
-    projection: ExpertProjection, x: Rows, grad: Tensor, exchange: Exchange
-) -> Gradients:
-    """Return gate_up's `_gradients`. If they go to `main_grad`, the exchange may defer them."""
-    compute = partial(_gradients, projection, x, grad, exchange.grouping, reads_tokens=True)
-    learned = projection.learned
-    if learned[0].requires_grad and has_main_grad(learned[0]):
-        exchange.defer(compute)
+    def deferred(self, exchange: Exchange, may_queue: bool) -> Gradients:
+        """Return the gradients. If they go to `main_grad`, `exchange` may compute them later."""
+        learned = self.projection.learned
+        if not (learned[0].requires_grad and has_main_grad(learned[0])):
+            return self()
+        exchange.defer(self, self.projection.shape[0], may_queue=may_queue)
         return (None,) * len(learned)
-    return compute()
+
+    def _add_to(self, experts: range | None, acc: Tensor) -> None:
+        if not isinstance(self.tokens, type(self.rows)):
+            values = _bfloat16(self.tokens)
+            self.tokens = to_fp8(values) if isinstance(self.rows, Fp8Rows) else values
+        operands: Any = self.rows, self.tokens
+        grad, x = operands if self.reads_tokens else operands[::-1]
+        weight_gradient(acc, grad, x, self.grouping, gather_x=self.reads_tokens, experts=experts)
+
+
+def _bfloat16(tokens: Rows | Fp8Rows) -> Tensor:
+    return dequantize(tokens) if isinstance(tokens, Quantized) else tokens.bfloat16()

@@ -5,30 +5,29 @@ as a separate BF16 row, and the token's own rank sums them. Summing on the exper
 make the rounding depend on the EP size.
 """
 
-from collections import deque
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from megatron_fp4.parallel.deferred import DeferredGradients, Work
 from megatron_fp4.parallel.exact_exchange import ExactExchange
-from megatron_fp4.parallel.exchange import DeferredWork, Exchange, LocalExchange
+from megatron_fp4.parallel.exchange import Exchange, LocalExchange
 from megatron_fp4.parallel.padded_exchange import PaddedExchange
 from megatron_fp4.parallel.traffic import Traffic
 from megatron_fp4.parallel.transport import Transport
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokenDispatcher:
     """Gives each MoE layer an exchange of exact sizes among the ranks of `transport`.
 
     traffic: the counter that the exchanges add their bytes to.
-    deferred: weight gradients that a backward has left for later forwards to compute, while the
-        host waits for their split sizes.
+    deferred: weight gradients that a backward has left for the exchanges' waits.
     """
 
     transport: Transport
     traffic: Traffic
-    deferred: deque[DeferredWork] = field(default_factory=deque)
+    deferred: DeferredGradients = field(default_factory=DeferredGradients)
 
     def new_exchange(self) -> Exchange:
         """Return the exchange for one layer of one forward."""
@@ -36,13 +35,15 @@ class TokenDispatcher:
             return LocalExchange()
         return ExactExchange(self.transport, self.traffic, self.deferred)
 
-    def compute_deferred_gradients(self) -> None:
-        """Compute the weight gradients that are still deferred. Call this before reducing them."""
-        while self.deferred:
-            self.deferred.popleft()()
+    def defer_projection(self, work: Work) -> None:
+        """Compute a projection's weight gradient during the next exchange, if there is one."""
+        if self.transport.size == 1:
+            work()
+        else:
+            self.deferred.add_projection(work)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class PaddedDispatcher(TokenDispatcher):
     """Gives each MoE layer a `PaddedExchange`, whose fixed shapes a CUDA graph can capture."""
 

@@ -1,13 +1,14 @@
 """The exchange of training and prefill: all-to-alls with exact split sizes."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from megatron_fp4.parallel.exchange import DeferredWork, Exchange, InFlight
+from megatron_fp4.parallel.deferred import DeferredGradients
+from megatron_fp4.parallel.exchange import Exchange, ExpertGradient, InFlight
 from megatron_fp4.parallel.traffic import Traffic
 from megatron_fp4.parallel.transport import Transport
 from megatron_fp4_kernels.gemm.grouped import Rows
@@ -21,13 +22,13 @@ from megatron_fp4_kernels.moe.messages import unpack_tokens
 class ExactExchange(Exchange):
     """Sends a token to a rank once, however many of its experts that rank holds.
 
-    The host must read the split sizes, once for each layer's forward. So that the device does not
-    idle meanwhile, it is given the oldest of the `deferred` weight gradients.
+    The host must read the split sizes, once for each layer's forward. The device computes
+    `deferred` weight gradients meanwhile, and also while the larger transfers are in flight.
     """
 
     transport: Transport
     traffic: Traffic
-    deferred: deque[DeferredWork]
+    deferred: DeferredGradients
 
     def dispatch(self, x: Rows, ids: Tensor, experts: int) -> Rows:
         transport, one_each = self.transport, [1] * self.transport.size
@@ -35,7 +36,8 @@ class ExactExchange(Exchange):
         senders = transport.all_to_all(routes.counts, one_each, one_each)
         wait_for_counts = _start_copy_to_host(torch.cat((routes.counts, senders), 1))
         messages, self.message_index, self.returned_index = pack_routed(x, ids, experts, routes)
-        self.run_oldest_deferred()  # The device computes this while the host waits.
+        self.deferred.run_projections()
+        self.deferred.run_experts(1)
         # Each list has a count for each rank. Tokens move in the dispatch, and rows in the combine.
         counts = wait_for_counts()
         self.tokens_sent, self.rows_received, self.tokens_received, self.rows_sent = counts
@@ -51,13 +53,15 @@ class ExactExchange(Exchange):
         return received
 
     def combine(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.transport.all_to_all(rows, self.rows_sent, self.rows_received)
-        return outputs, self.returned_index
+        wait_for_outputs = self.transport.start_all_to_all(rows, self.rows_sent, self.rows_received)
+        self.deferred.run_experts(1)
+        return wait_for_outputs(), self.returned_index
 
     def start_combine_backward(self, *tensors: Tensor) -> InFlight:
         start, splits = self.transport.start_all_to_all, (self.tokens_sent, self.tokens_received)
         index, count = self.message_index, sum(self.tokens_sent)
         pending = [start(copy_to_rows(tensor, index, count), *splits) for tensor in tensors]
+        self.deferred.run_projections()
         return lambda: [finish() for finish in pending]
 
     def start_dispatch_backward(self, *tensors: Tensor) -> InFlight:
@@ -65,12 +69,12 @@ class ExactExchange(Exchange):
         pending = [start(tensor, *splits) for tensor in tensors]
         return lambda: [combine(finish(), self.message_index) for finish in pending]
 
-    def defer(self, work: DeferredWork) -> None:
-        self.deferred.append(work)
-
-    def run_oldest_deferred(self) -> None:
-        if self.deferred:
-            self.deferred.popleft()()
+    def defer(self, gradient: ExpertGradient, experts: int, *, may_queue: bool) -> None:
+        # The host's wait is the shorter of a forward's two.
+        parts = range(experts // 3), range(experts // 3, experts)
+        self.deferred.experts.extend(partial(gradient, part) for part in parts)
+        if not may_queue:
+            self.deferred.run_experts(len(parts))
 
     def _sent_to_others(self, counts: list[int]) -> int:
         return sum(counts) - counts[self.transport.rank]

@@ -9,7 +9,8 @@ from megatron_fp4_kernels.moe.grouping import Grouping, group_by_expert
 
 # An asynchronous transfer. Calling it makes the current stream wait, and returns the tensors.
 InFlight = Callable[[], list[Tensor]]
-DeferredWork = Callable[[], object]
+# Adds the weight gradient of some of this rank's experts to `main_grad`.
+ExpertGradient = Callable[[range], object]
 
 
 class Exchange:
@@ -44,12 +45,12 @@ class Exchange:
         """Start sending the received tokens' gradients back, to be summed for each token."""
         raise NotImplementedError
 
-    def defer(self, work: DeferredWork) -> None:
-        """Run `work`, which no kernel waits for, now or when the device would otherwise idle."""
-        work()
+    def defer(self, gradient: ExpertGradient, experts: int, *, may_queue: bool) -> None:
+        """Compute the `gradient` of all `experts`, now or when the device would otherwise idle.
 
-    def run_oldest_deferred(self) -> None:
-        """Run the work that has waited longest, if any. Gradients so add up in a fixed order."""
+        Unless it `may_queue`, no more gradients are waiting afterwards than before.
+        """
+        gradient(range(experts))
 
 
 class LocalExchange(Exchange):

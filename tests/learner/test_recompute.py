@@ -87,7 +87,7 @@ def smallest_card_that_keeps_attention(learner, tokens):
 def check_ranks_choose_alike_and_defer_no_more_than_they_kept():
     """Under EP, one rank's first micro-batch has 24 tokens and the other's has 20."""
     learner, seen = learner_for("parallel.ep=2"), []
-    policy, deferred = learner.policy, learner.policy.dispatcher.deferred
+    policy, deferred = learner.policy, learner.policy.dispatcher.deferred.experts
     with before_forward(policy, lambda _, context: seen.append((context.recompute, len(deferred)))):
         expected = gradients(learner)
         learner.recompute.card_bytes = smallest_card_that_keeps_attention(learner, 20)
@@ -95,7 +95,7 @@ def check_ranks_choose_alike_and_defer_no_more_than_they_kept():
         gradients_at(learner, lambda _: Recompute.GATE_UP)
     assert world.gather(seen) == [seen] * 2
     assert seen[2][0][0] == Recompute.LAYER
-    assert (seen[1][1], seen[5][1]) == (2, 0)
+    assert (seen[1][1], seen[5][1]) == (2 * 2, 0)  # Two layers, each in two parts.
 
 
 def test_auto_recomputes_less_of_a_smaller_micro_batch_and_prints_its_choice(capsys):

@@ -97,8 +97,8 @@ def test_the_fp8_backward_changes_no_output_and_rounds_gradients_by_a_few_percen
         out = run(inputs[0])
         found.append((out, *torch.autograd.grad(out, inputs, randn(24, 64))))
     out, x, router, gate_up, down = (relative_error(*pair) for pair in zip(*found, strict=True))
-    assert out == down == 0
-    assert all(0.01 < error < 0.06 for error in (x, router, gate_up))
+    assert out == 0
+    assert all(0.01 < error < 0.06 for error in (x, router, gate_up, down))
 
 
 def test_the_fp8_backward_is_refused_without_4_bit_weights():

@@ -37,7 +37,7 @@ from megatron_fp4_kernels.gemm.grouped import (
     input_gradient,
     weight_gradient,
 )
-from megatron_fp4_kernels.gemm.linear import linear
+from megatron_fp4_kernels.gemm.linear import LinearBackward, linear
 from megatron_fp4_kernels.gemm.low_rank import expert_factor_gradients, merge_factors
 from megatron_fp4_kernels.moe.combine import Uncombined, combine, copy_to_rows
 from megatron_fp4_kernels.moe.exact_messages import pack_routed, plan_routes
@@ -114,6 +114,7 @@ def run_experts(tokens):
     for gather_x in (False, True):
         total = zeros(*weights.shape, dtype=torch.float32)
         weight_gradient(total, gate_up, x, grouping, gather_x=gather_x)
+        weight_gradient(total, to_fp8(gate_up), to_fp8(x), grouping, gather_x=gather_x)
     factors = zeros(16, 2048), zeros(2, 1536, 16)
     merge_factors(zeros(*weights.shape), *factors, 2.0)
     expert_factor_gradients(x, gate_up, *factors, grouping)
@@ -163,6 +164,9 @@ def run_dense(tokens):
     x = zeros(tokens, 2048).requires_grad_()
     rms_norm(x, zeros(2048).requires_grad_(), 1e-6)[0].sum().backward()
     add_residual(x, x, 0.5)
+    linear(
+        x, zeros(2048, 2048).requires_grad_(), backward=LinearBackward(fp8=True)
+    ).sum().backward()
     add_and_norm(x, x, 0.5, zeros(2048), 1e-6, quantized=True)
     routes = zeros(tokens, 8, dtype=torch.int32), zeros(tokens, 8, dtype=torch.float32)
     add_and_norm(x, Uncombined(x, *routes), 0.5, zeros(2048), 1e-6)

@@ -38,8 +38,8 @@ from megatron_fp4.tasks.selection import Candidates, FirstInformative
 from megatron_fp4.terminal import say
 from megatron_fp4.weights.source import find_model
 from tools.benchmarks import measure
-from tools.benchmarks.free_network import RANKS
 from tools.benchmarks.measure import Row
+from tools.benchmarks.networks import RANKS
 from tools.benchmarks.updates import Updates, learner_config
 
 Lengths = NDArray[np.int64]
@@ -233,8 +233,9 @@ def learning_share(
 ) -> Iterator[tuple[Updates, list[Example]]]:
     """Yield a warm learner, as one rank of EP 8 on a free network, and random examples."""
     measure.release_memory()
-    config = learner_config("learner.micro_batch_tokens=22528", *arguments.overrides)
-    updates = Updates(config, free_network=True)
+    tokens = _example().learner.micro_batch_tokens
+    config = learner_config(f"learner.micro_batch_tokens={tokens}", *arguments.overrides)
+    updates = Updates(config, "ep8")
     examples = [
         example
         for group in lengths
@@ -251,10 +252,13 @@ def _update(lengths: Lengths, arguments: Namespace) -> Row:
     return {"work": "update", "seconds": seconds, "peak GiB": measure.peak_gib()}
 
 
+def _example() -> Config:
+    return load_config(_EXAMPLE, ["model.path=null", *measure.QWEN3_30B_A3B])
+
+
 def _example_levels(share: Config) -> Callable[..., Levels]:
     """Have the share recompute what evenly spaced layers of the example do on an H100."""
-    example = load_config(_EXAMPLE, ["model.path=null", *measure.QWEN3_30B_A3B])
-    example = example.model_copy(update={"learner": share.learner, "precision": share.precision})
+    example = _example().model_copy(update={"learner": share.learner, "precision": share.precision})
     (stage,) = stages_of(find_model(example.model).architecture, example, RANKS, trainable=True)
 
     def levels(_: object, __: Stage, tokens: int, in_flight: int) -> Levels:

@@ -1,8 +1,10 @@
 """A complete update, with the optimizer and requantisation, against tuned PyTorch in BF16.
 
 A recipe may name its `precision.backward` after a plus sign. With `@ep8` it runs as one rank of EP
-8 on a free network (see `free_network.py`), whose outputs are meaningless, so no mismatch is
-checked. Each run rebuilds every recipe in turn, and profiling starts only after all timing is done.
+8 on a free network, and with `@ep8-nvlink` or `@ep8-nodes` on a modelled one (see `networks.py`).
+Its outputs are then meaningless, so no mismatch is checked.
+
+Each run rebuilds every recipe in turn, and profiling starts only after all timing is done.
 """
 
 import statistics
@@ -12,7 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from megatron_fp4.config.recipes import RECIPES
 from megatron_fp4.families.architecture import Architecture
+from megatron_fp4.model.operators import operators_for
 from megatron_fp4.parallel import world
 from megatron_fp4.weights.source import find_model
 from tools.benchmarks import measure, pytorch_baseline, stock_megatron
@@ -75,7 +79,7 @@ class _Case:
             if isinstance(update, pytorch_baseline.PyTorchBaseline):
                 self.notes["fixed"]["experts touched"] = update.experts_touched()
             return
-        updates = Updates(self.config, bool(self.network))
+        updates = Updates(self.config, self.network)
         self._time_batches(lambda lengths: updates.seconds(updates.examples(lengths)))
         if checks:
             self.notes["fixed"] |= _check(updates, self.batches["fixed"][0], not self.network)
@@ -83,7 +87,7 @@ class _Case:
     def profile(self) -> None:
         """Record the share of the unprofiled update time during which a kernel runs."""
         measure.release_memory()
-        updates = Updates(self.config, bool(self.network))
+        updates = Updates(self.config, self.network)
         updates.seconds(updates.examples(self.batches["fixed"][0]))
         for kind, batches in self.batches.items():
             title = f"{len(batches)} {kind} updates of {self.name} at {self.length}"
@@ -141,6 +145,8 @@ def _check(updates: Updates, lengths: Sequence[int], can_sample: bool) -> Row:
         rounded = [gradient.clone() for gradient in updates.gradients(examples)]
         for block in updates.policy.moe_blocks.values():
             block.backward = "dequantized"
+            plain = operators_for(RECIPES[updates.config.precision.recipe])
+            block.operators.qkv = block.operators.attention_output = plain.qkv
         row |= gradient_errors(rounded, updates.gradients(examples))
     return row
 

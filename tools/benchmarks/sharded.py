@@ -19,8 +19,8 @@ from megatron_fp4.sampler.expert_placement import (
 from megatron_fp4_kernels.gemm.grouped import Weights
 from tools.benchmarks import measure
 from tools.benchmarks.decode import Workload, describe, time_decode
-from tools.benchmarks.free_network import RANKS, FreeNetwork
 from tools.benchmarks.measure import Row
+from tools.benchmarks.networks import RANKS, FreeNetwork
 
 
 class _FirstEighth(ExpertPlacement):

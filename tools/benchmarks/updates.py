@@ -17,14 +17,13 @@ from megatron_fp4.learner.loss import Example, policy_loss
 from megatron_fp4.model.hooks import observed
 from megatron_fp4.model.policy import Policy
 from megatron_fp4.model.weight_modules import Replicated
-from megatron_fp4.parallel.dispatcher import TokenDispatcher
 from megatron_fp4.rollouts.record import Request, Rollout
 from megatron_fp4.sampler import Sampler
 from megatron_fp4.weights.load import load_policy
 from megatron_fp4.weights.source import find_model
 from tools.benchmarks import measure
-from tools.benchmarks.free_network import RANKS, FreeNetwork
 from tools.benchmarks.measure import QWEN3_30B_A3B, Row
+from tools.benchmarks.networks import NETWORKS, RANKS
 
 # A quarter of one EP8 rank's work on Qwen3-30B-A3B.
 SHARE = ("model.layers=12", "model.experts=16", "model.vocab_size=38016")
@@ -37,13 +36,13 @@ def learner_config(*overrides: str) -> Config:
 
 
 class Updates:
-    """A learner to time. With `free_network`, it holds an eighth of the routed experts."""
+    """A learner to time. On one of the NETWORKS, it holds an eighth of the routed experts."""
 
-    def __init__(self, config: Config, free_network: bool = False) -> None:
+    def __init__(self, config: Config, network: str = "") -> None:
         self.config = config
         self.policy = load_policy(find_model(config.model), config, trainable=True)
-        if free_network:
-            _become_one_rank_of_eight(self.policy)
+        if network:
+            _become_one_rank_of_eight(self.policy, network)
         self.learner = Learner(self.policy, config)
         self.generator = np.random.default_rng(0)
 
@@ -108,8 +107,8 @@ def gradient_errors(actual: list[Tensor], expected: list[Tensor]) -> Row:
 
 
 @torch.no_grad()
-def _become_one_rank_of_eight(policy: Policy) -> None:
-    policy.dispatcher = TokenDispatcher(FreeNetwork(), policy.traffic)
+def _become_one_rank_of_eight(policy: Policy, network: str) -> None:
+    policy.dispatcher.transport = NETWORKS[network]()
     for block in policy.moe_blocks.values():
         router = block.get_parameter("router.weight")
         block.router = Replicated(RANKS * len(router), router.shape[1])

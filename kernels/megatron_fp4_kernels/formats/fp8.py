@@ -1,4 +1,4 @@
-"""Per-row E4M3 quantisation of gradients, for the FP8 backward."""
+"""Per-row E4M3 quantisation, for the FP8 backward."""
 
 from typing import NamedTuple
 
@@ -12,20 +12,24 @@ from ..runtime.launch import quick_launch
 from ..runtime.sizes import next_power_of_2
 from ..runtime.tiles import row_warps
 
-_E4M3_MAX = tl.constexpr(448.0)
+# Added to an FP32's bits, this carries into the exponent if the mantissa is above 448's.
+_CARRY = tl.constexpr(0x1FFFFF)
 # Keeps the scale of a zero row, and its inverse, finite.
-_MIN_AMAX = tl.constexpr(1e-30)
+MIN_AMAX = tl.constexpr(1e-30)
 
 
 class Fp8Rows(NamedTuple):
     """Rows in FP8, which stand for `values * scales[:, None]`.
 
     values: [rows, K] float8_e4m3fn.
-    scales: [rows] FP32.
+    scales: [rows] FP32, each a power of two.
     """
 
     values: Tensor
     scales: Tensor
+
+    def bfloat16(self) -> Tensor:
+        return self.values.bfloat16().mul_(self.scales[:, None])
 
 
 def empty_fp8(like: Tensor) -> Fp8Rows:
@@ -34,10 +38,10 @@ def empty_fp8(like: Tensor) -> Fp8Rows:
 
 
 def to_fp8(x: Tensor) -> Fp8Rows:
-    """Quantise `x` [rows, K] BF16, scaling each row's amax to E4M3's maximum."""
+    """Quantise `x` [rows, K] BF16, with the smallest scale at which a row's amax fits."""
     if uses_reference(x):
-        scales = x.abs().amax(1).double().clamp(min=_MIN_AMAX.value) / _E4M3_MAX.value
-        return Fp8Rows((x / scales[:, None]).to(torch.float8_e4m3fn), scales.float())
+        scales = scales_reference(x.abs().amax(1).float().clamp(min=MIN_AMAX.value))
+        return Fp8Rows((x / scales[:, None]).to(torch.float8_e4m3fn), scales)
     out, width = empty_fp8(x), x.shape[1]
     _to_fp8[(len(x),)](
         x.contiguous(), *out, width, next_power_of_2(width), num_warps=row_warps(width)
@@ -45,12 +49,24 @@ def to_fp8(x: Tensor) -> Fp8Rows:
     return out
 
 
+def scales_reference(amax: Tensor) -> Tensor:
+    """Return the smallest powers of two that bring each `amax` FP32 down to 448, E4M3's largest."""
+    return (amax.view(torch.int32) + _CARRY.value & 0x7F800000).view(torch.float32) / 256
+
+
+@triton.jit
+def scales_for(amax: tl.tensor) -> tl.tensor:
+    """Compute `scales_reference` in a kernel."""
+    bits = amax.to(tl.int32, bitcast=True)
+    return (bits + _CARRY & 0x7F800000).to(tl.float32, bitcast=True) * (1 / 256)
+
+
 @triton.jit
 def store_row_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
     """Store a row's scale, and return the factor that maps its values onto E4M3's range."""
-    amax = tl.maximum(amax, _MIN_AMAX)
-    tl.store(scale, amax / _E4M3_MAX)
-    return _E4M3_MAX / amax
+    value = scales_for(tl.maximum(amax, MIN_AMAX))
+    tl.store(scale, value)
+    return 1 / value
 
 
 @quick_launch

@@ -13,14 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.triton_compat import compiles_for_tcgen05
+from .fp8 import scales_for, scales_reference
 
 _E4M3_MAX = tl.constexpr(448.0)
 # A BF16 with the exponent and mantissa bits of an E4M3 is smaller than it by this factor.
 _E4M3_TO_BF16 = tl.constexpr(2.0**120)
 # A scale times that factor must be finite, so values saturate at 448 × 128.
 _MIN_SCALE, _MAX_SCALE = tl.constexpr(2.0**-60), tl.constexpr(2.0**7)
-# Added to an FP32's bits, this carries into the exponent if the mantissa is above 448's.
-_CARRY = tl.constexpr(0x1FFFFF)
 
 
 def round_keys_and_values(qkv: Tensor) -> Tensor:
@@ -34,8 +33,7 @@ def round_keys_and_values(qkv: Tensor) -> Tensor:
 
 def encode_reference(heads: Tensor) -> tuple[Tensor, Tensor]:
     """Return the E4M3 codes [..., D] and the FP32 scales [...] of `heads` [..., D] BF16."""
-    bits = heads.abs().amax(-1).float().view(torch.int32)
-    scales = (bits + _CARRY.value & 0x7F800000).view(torch.float32) / 256
+    scales = scales_reference(heads.abs().amax(-1).float())
     scales = scales.clamp(_MIN_SCALE.value, _MAX_SCALE.value)
     codes = (heads / scales[..., None]).clamp(-_E4M3_MAX.value, _E4M3_MAX.value)
     return codes.to(torch.float8_e4m3fn), scales
@@ -66,9 +64,7 @@ def encode(low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.te
     """
     low, high = low.to(tl.float32), high.to(tl.float32)
     amax = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True)
-    bits = amax.to(tl.int32, bitcast=True)
-    scales = (bits + _CARRY & 0x7F800000).to(tl.float32, bitcast=True) * (1 / 256)
-    scales = tl.clamp(scales, _MIN_SCALE, _MAX_SCALE)
+    scales = tl.clamp(scales_for(amax), _MIN_SCALE, _MAX_SCALE)
     inverse = tl.div_rn(1.0, scales)
     return (low * inverse).to(tl.float8e4nv), (high * inverse).to(tl.float8e4nv), scales
 

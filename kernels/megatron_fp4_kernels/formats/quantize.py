@@ -172,11 +172,12 @@ def _store_blocks(
 
 @triton.jit
 def load_unpacked(
-    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, K: tl.constexpr, BLOCKS: tl.constexpr
-) -> tl.tensor:
-    """Load one row's codes times their block scales, as [BLOCKS, 16] FP32."""
+    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, K: tl.constexpr, BLOCKS: tl.constexpr,
+    PIECE: tl.constexpr = 0,
+) -> tl.tensor:  # fmt: skip
+    """Load a row's codes times their block scales at `block_columns`, as [BLOCKS, 16] FP32."""
     # A thread loads a word of eight codes, which matches one 16-byte access to BF16 values.
-    word = tl.arange(0, 2 * BLOCKS)
+    word = tl.arange(0, 2 * BLOCKS) + PIECE * 2 * BLOCKS
     words = codes.to(tl.pointer_type(tl.int32)) + row * (K // 8) + word
     code = tl.load(words, word < K // 8, 0)[:, None] >> (tl.arange(0, 8) * 4)[None, :]
     unscaled = ((code & 8) << 28 | (code & 7) << 22).to(tl.float32, bitcast=True)

@@ -16,6 +16,7 @@ from ..moe.grouping import Grouping, scatter_rows
 from ..runtime.kernel_path import KernelPath, is_hopper, kernel_path, uses_reference
 from ..runtime.tiles import TILED_ROWS, tuning
 from .few_rows import few_rows_gemm
+from .fp8_gradient import add_fp8_weight_gradient, with_one_scale
 from .hopper import hopper_gemm
 from .native import native_gemm
 from .reference import add_float64_gradient, float64_products
@@ -114,22 +115,40 @@ def input_gradient(
     return out
 
 
-def weight_gradient(
-    acc: Tensor, grad: Tensor, x: Tensor, grouping: Grouping, *, gather_x: bool
+def weight_gradient[Operand: (Tensor, Fp8Rows)](
+    acc: Tensor,
+    grad: Operand,
+    x: Operand,
+    grouping: Grouping,
+    *,
+    gather_x: bool,
+    experts: range | None = None,
 ) -> None:
     """Add each expert's `grad.T @ x` to `acc` [experts, N, K] FP32. Padding rows are not read.
 
     With `gather_x`, `grad` is [rows, N] and `x` is [tokens, K]. Without it, `grad` is [tokens, N]
-    and `x` is [rows, K]. Both are BF16.
+    and `x` is [rows, K]. Both are BF16, or both are FP8. `experts` limits the work to those.
     """
-    if grouping.rows == 0:
+    experts = range(len(acc)) if experts is None else experts
+    if grouping.rows == 0 or not experts:
         return
-    if not uses_reference(grad):
-        add_weight_gradient(acc, grad, x, grouping.offsets, grouping.tokens, gather_x=gather_x)
+    tokens = grouping.tokens
+    if uses_reference(acc):
+        for expert, rows in grouping.expert_rows():
+            if expert in experts:
+                left, right = (rows, tokens[rows]) if gather_x else (tokens[rows], rows)
+                add_float64_gradient(acc[expert], _float64(grad, left), _float64(x, right))
         return
-    grad_index, x_index = (None, grouping.tokens) if gather_x else (grouping.tokens, None)
-    for expert, rows in grouping.expert_rows():
-        add_float64_gradient(acc[expert], _take(grad, grad_index, rows), _take(x, x_index, rows))
+    first, end = experts.start, experts.stop
+    acc, offsets = acc[first:end], grouping.offsets[first : end + 1]
+    if isinstance(grad, Fp8Rows):
+        add_fp8_weight_gradient(acc, grad, x, offsets, tokens, gather_x=gather_x)
+    else:
+        add_weight_gradient(acc, grad, x, offsets, tokens, gather_x=gather_x)
+
+
+def _float64(rows: Tensor | Fp8Rows, index: Tensor | slice) -> Tensor:
+    return with_one_scale(rows, index) if isinstance(rows, Fp8Rows) else rows[index].double()
 
 
 def _operand(operand: Rows | Weights) -> tuple[Tensor, Tensor | None]:

@@ -1,26 +1,46 @@
 """A batch-invariant linear layer: a row's output does not depend on the other rows."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime.gradients import accumulate
+from ..formats.fp8 import to_fp8
+from ..runtime.gradients import accumulate, has_main_grad
 from ..runtime.kernel_path import is_hopper, uses_reference
 from ..runtime.tiles import hopper_dense_tile, tuning
+from .fp8_linear import add_fp8_linear_gradient, fp8_input_gradient, suits_fp8
 from .hopper_dense import hopper_dense_gemm
 from .reference import add_float64_gradient, float64_linear
 from .streamed import streamed_gemm
 from .tiled import tiled_gemm
 
 
-def linear(x: Tensor, weight: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+class LinearBackward(NamedTuple):
+    """How `linear` computes its gradients.
+
+    fp8: whether both GEMMs round their operands to FP8.
+    defer: takes the function that adds to the weight's `main_grad`, and calls it now or later.
+    """
+
+    fp8: bool = False
+    defer: Callable[[Callable[[], object]], None] | None = None
+
+
+PLAIN = LinearBackward()
+
+
+def linear(
+    x: Tensor, weight: Tensor, dtype: torch.dtype = torch.bfloat16, backward: LinearBackward = PLAIN
+) -> Tensor:
     """Return `x @ weight.T` as [rows, N] in `dtype`, for `x` [rows, K] and `weight` [N, K] BF16.
 
     Each output is one FP32 sum over K ascending, rounded once. cuBLAS would use split-K for few
     rows, and so change a row's bits with the batch size.
     """
-    return _Linear.apply(x, weight, dtype)
+    return _Linear.apply(x, weight, dtype, backward)
 
 
 def linear_forward(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,18 +76,27 @@ def add_linear_weight_gradient(acc: Tensor, grad: Tensor, x: Tensor) -> None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.weight = weight
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype, options: LinearBackward
+    ) -> Tensor:
+        ctx.weight, ctx.options = weight, options
         ctx.save_for_backward(x if weight.requires_grad else None)
         return linear_forward(x, weight, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (x,), weight = ctx.saved_tensors, ctx.weight
-        if not uses_reference(grad):
-            grad = grad.to(weight.dtype)  # Cast once for both GEMMs.
-        return (
-            linear_input_gradient(grad, weight, weight.dtype) if ctx.needs_input_grad[0] else None,
-            accumulate(weight, lambda acc: add_linear_weight_gradient(acc, grad, x)),
-            None,
-        )
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        (x,), weight, options = ctx.saved_tensors, ctx.weight, ctx.options
+        if options.fp8 and suits_fp8(weight):
+            rounded = to_fp8(grad)
+            input_gradient = partial(fp8_input_gradient, rounded, weight)
+            add_to = partial(add_fp8_linear_gradient, grad=rounded, x=x)
+        else:
+            if not uses_reference(grad):
+                grad = grad.to(weight.dtype)  # Cast once for both GEMMs.
+            input_gradient = partial(linear_input_gradient, grad, weight, weight.dtype)
+            add_to = partial(add_linear_weight_gradient, grad=grad, x=x)
+        x_grad = input_gradient() if ctx.needs_input_grad[0] else None
+        if options.defer and has_main_grad(weight):
+            options.defer(partial(accumulate, weight, add_to))
+            return x_grad, None, None, None
+        return x_grad, accumulate(weight, add_to), None, None

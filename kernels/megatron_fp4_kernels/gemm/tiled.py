@@ -72,7 +72,7 @@ def add_weight_gradient(
 
 
 @triton.jit
-def _halves(acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def halves(acc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Split a tile into its left and right half, whose stores need half the shared memory."""
     return tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, acc.shape[1] // 2)), 0, 2, 1))
 
@@ -120,13 +120,13 @@ def _tiled_gemm(
             m, valid = first + tl.arange(0, BM), tl.arange(0, BM) < height
             source = m if gather is None else tl.load(gather + m, valid, 0)
             acc *= load_scales(row_scales, source, valid, expert_scales, expert)[:, None]
-        low, high = _halves(acc)
+        low, high = halves(acc)
         store_ragged(out, first, height, [0, n_tile * BN], low.to(out.dtype))
         store_ragged(out, first, height, [0, n_tile * BN + BN // 2], high.to(out.dtype))
 
 
 @quick_launch
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["offsets"])
 def _weight_gradient(
     out: tl.tensor, left: tl.tensor, gather: tl.tensor, right: tl.tensor, offsets: tl.tensor,
     WIDTH: tl.constexpr, TRANSPOSE: tl.constexpr,
@@ -145,7 +145,7 @@ def _weight_gradient(
         rows = tl.load(left + source * WIDTH + column, (m < count)[:, None] & (column < WIDTH), 0.0)
         acc = tl.dot(rows.T, load_ragged(right, first, count, [start, k]), acc)
     # One program owns each element, so the atomic adds do not race and the result repeats.
-    low, high = _halves(acc)
+    low, high = halves(acc)
     if TRANSPOSE:
         out.atomic_add([expert, k, n], low.T[None, :, :])
         out.atomic_add([expert, k + BK // 2, n], high.T[None, :, :])

@@ -55,4 +55,6 @@ class _DenseSwiGLU(torch.autograd.Function):
         (gate_up,) = ctx.saved_tensors
         weights, _ = dense_routes(len(grad), grad.device)
         grouping = dense_grouping(len(grad), grad.device)
-        return swiglu_backward(grad.contiguous(), gate_up, None, weights, grouping).gate_up
+        return swiglu_backward(
+            grad.contiguous(), gate_up, None, weights, grouping
+        ).gate_up.bfloat16()

@@ -23,7 +23,6 @@ from ..runtime.kernel_path import uses_reference
 from ..runtime.launch import quick_launch
 from ..runtime.pdl import await_inputs
 from ..runtime.sizes import cdiv, next_power_of_2
-from ..runtime.tiles import row_warps
 from .grouping import Grouping
 
 # A warp loads 16 bytes a thread.
@@ -52,32 +51,36 @@ def swiglu_quantized(gate_up: Tensor) -> Quantized:
 def _launch_forward(gate_up: Tensor, *outputs: Tensor | None) -> None:
     """Launch one program a row. The choice of shape changes no bit, since no sum is taken.
 
-    With many rows, a row is processed in pieces, which wastes less than padding it to a power of 2.
-    With few rows, it is one piece with more warps.
+    With few rows, a row is one piece with more warps.
     """
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-    pieces = _MAX_PIECES if rows > _FEW_ROWS else 1
-    warps = min(next_power_of_2(cdiv(width, pieces * _WARP_COLUMNS)), 16)
-    blocks = min(warps * _WARP_COLUMNS // BLOCK, padded_blocks(width))
+    blocks, warps = _piece(width, _MAX_PIECES if rows > _FEW_ROWS else 1)
     _swiglu_forward[(rows,)](
         gate_up, *outputs, width, blocks, has_fp4_cores(gate_up), num_warps=warps, launch_pdl=True
     )
 
 
+def _piece(width: int, pieces: int) -> tuple[int, int]:
+    """Return the NVFP4 blocks and the warps with which a row is at most about so many `pieces`.
+
+    Several pieces waste less than padding the row to a power of 2.
+    """
+    warps = min(next_power_of_2(cdiv(width, pieces * _WARP_COLUMNS)), 16)
+    return min(warps * _WARP_COLUMNS // BLOCK, padded_blocks(width)), warps
+
+
 class SwigluGradients(NamedTuple):
     """The results of `swiglu_backward`.
 
-    gate_up: [rows, 2 * I] BF16, the gradient of `gate_up`.
+    gate_up: [rows, 2 * I], the gradient of `gate_up`.
     weights: [tokens, top_k] FP32, the gradient of the routing weights.
-    weighted_hidden: [rows, I] BF16, `hidden` times its routing weight, which the down projection's
+    weighted_hidden: [rows, I], `hidden` times its routing weight, which the down projection's
         weight gradient needs.
-    gate_up_fp8: the gradient of `gate_up` in FP8, if it was asked for.
     """
 
-    gate_up: Tensor
+    gate_up: Tensor | Fp8Rows
     weights: Tensor
-    weighted_hidden: Tensor
-    gate_up_fp8: Fp8Rows | None
+    weighted_hidden: Tensor | Fp8Rows
 
 
 def swiglu_backward(
@@ -95,6 +98,7 @@ def swiglu_backward(
     gate_up: [rows, 2 * I] BF16.
     quantized: the NVFP4 `hidden`, if the forward used it. Its gradient is straight-through.
     weights: [tokens, top_k] FP32, the routing weights.
+    fp8: whether the results that have a row for each of `grad` are in FP8, rather than BF16.
 
     The forward applies the routing weights to an expert's output, but they commute with the down
     projection. Taking their gradient here means that the outputs, which are wider, need not be
@@ -106,26 +110,30 @@ def swiglu_backward(
         with torch.enable_grad():
             gate_up64 = gate_up.double().requires_grad_()
             hidden64 = _reference(gate_up64)
-            (gate_up_grad,) = torch.autograd.grad(hidden64, gate_up64, grad * row_weights)
+            (grad64,) = torch.autograd.grad(hidden64, gate_up64, grad * row_weights)
         hidden = (
             hidden64.detach().bfloat16() if quantized is None else dequantize(quantized)
         ).double()
         valid = slice(int(grouping.offsets[-1]))
         weights_grad.view(-1)[grouping.slots[valid]] = (grad * hidden).sum(1).float()[valid]
-        weighted = (hidden * row_weights).bfloat16()
-        grad_fp8 = to_fp8(gate_up_grad) if fp8 else None
-        return SwigluGradients(gate_up_grad.bfloat16(), weights_grad, weighted, grad_fp8)
-    gate_up_grad, weighted, width = torch.empty_like(gate_up), torch.empty_like(grad), grad.shape[1]
+        rounded = to_fp8 if fp8 else Tensor.bfloat16
+        return SwigluGradients(rounded(grad64), weights_grad, rounded(hidden * row_weights))
+    empty, width = empty_fp8 if fp8 else torch.empty_like, grad.shape[1]
+    gate_up_grad, weighted = empty(gate_up), empty(grad)
     packed = (
         (quantized.codes, quantized.scales, quantized.global_scale) if quantized else (None,) * 3
     )
-    grad_fp8 = empty_fp8(gate_up) if fp8 else None
+    blocks, warps = _piece(width, _MAX_PIECES)
     _swiglu_backward[(len(grad),)](
-        grad, gate_up, *packed, weights, grouping.slots, grouping.offsets, gate_up_grad,
-        weights_grad, weighted, *(grad_fp8 or (None, None)), len(grouping.offsets) - 1, width,
-        padded_blocks(width), num_warps=2 * row_warps(width),
+        grad, gate_up, *packed, weights, grouping.slots, grouping.offsets, weights_grad,
+        *_values_and_scales(gate_up_grad), *_values_and_scales(weighted),
+        len(grouping.offsets) - 1, width, blocks, num_warps=warps,
     )  # fmt: skip
-    return SwigluGradients(gate_up_grad, weights_grad, weighted, grad_fp8)
+    return SwigluGradients(gate_up_grad, weights_grad, weighted)
+
+
+def _values_and_scales(rows: Tensor | Fp8Rows) -> tuple[Tensor, Tensor | None]:
+    return rows if isinstance(rows, Fp8Rows) else (rows, None)
 
 
 def _reference(gate_up: Tensor) -> Tensor:
@@ -167,30 +175,42 @@ def _swiglu_forward(
 def _swiglu_backward(
     grad: tl.tensor, gate_up: tl.tensor, codes: tl.tensor, scales: tl.tensor,
     global_scales: tl.tensor, weights: tl.tensor, slots: tl.tensor, offsets: tl.tensor,
-    gate_up_grad: tl.tensor, weights_grad: tl.tensor, weighted: tl.tensor,
-    fp8_values: tl.tensor, fp8_scales: tl.tensor,
+    weights_grad: tl.tensor, gate_up_grad: tl.tensor, grad_scales: tl.tensor,
+    weighted: tl.tensor, weighted_scales: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Differentiate one row. Its routing weight's gradient is summed in a tree that WIDTH fixes."""
-    row, columns = tl.program_id(0).to(tl.int64), block_columns(BLOCKS)
-    in_bounds = columns < WIDTH
-    gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
-    dy = tl.load(grad + row * WIDTH + columns, in_bounds, 0.0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
     weight = tl.load(weights + slot)
-    sigmoid = tl.sigmoid(gate)
-    if codes is None:
-        hidden = (gate * sigmoid * up).to(tl.bfloat16).to(tl.float32)
-    else:
-        hidden = load_unpacked(codes, scales, row, WIDTH, BLOCKS) * tl.load(global_scales + row)
-    tl.store(weighted + row * WIDTH + columns, hidden * weight, in_bounds)
-    scaled, offset = dy * weight * sigmoid, row * (2 * WIDTH) + columns
-    gate_grad, up_grad = scaled * up * (1 + gate * (1 - sigmoid)), scaled * gate
-    tl.store(gate_up_grad + offset, gate_grad, in_bounds)
-    tl.store(gate_up_grad + offset + WIDTH, up_grad, in_bounds)
-    if fp8_values is not None:
-        amax = tl.max(tl.maximum(tl.abs(gate_grad), tl.abs(up_grad)))
-        factor = store_row_scale(fp8_scales + row, amax)
-        tl.store(fp8_values + offset, (gate_grad * factor).to(tl.float8e4nv), in_bounds)
-        tl.store(fp8_values + offset + WIDTH, (up_grad * factor).to(tl.float8e4nv), in_bounds)
-    tl.store(weights_grad + slot, tl.sum(dy * hidden), row < tl.load(offsets + EXPERTS))
+    products = tl.zeros((BLOCKS, 16), tl.float32)
+    grad_amax, hidden_amax = products, products
+    pieces = ()  # type: tuple[tuple[tl.tensor, ...], ...]
+    for piece in tl.static_range((WIDTH + 16 * BLOCKS - 1) // (16 * BLOCKS)):
+        columns = block_columns(BLOCKS, piece)
+        gate, up = _load_gate_up(gate_up, row, columns, WIDTH)
+        dy = tl.load(grad + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        sigmoid = tl.sigmoid(gate)
+        if codes is None:
+            hidden = (gate * sigmoid * up).to(tl.bfloat16).to(tl.float32)
+        else:
+            hidden = load_unpacked(codes, scales, row, WIDTH, BLOCKS, piece)
+            hidden *= tl.load(global_scales + row)
+        products += dy * hidden
+        scaled = dy * weight * sigmoid
+        gate_grad, up_grad = scaled * up * (1 + gate * (1 - sigmoid)), scaled * gate
+        grad_amax = tl.maximum(grad_amax, tl.maximum(tl.abs(gate_grad), tl.abs(up_grad)))
+        hidden_amax = tl.maximum(hidden_amax, tl.abs(hidden))
+        pieces += ((gate_grad, up_grad, hidden),)
+    tl.store(weights_grad + slot, tl.sum(products), row < tl.load(offsets + EXPERTS))
+
+    factor = 1.0
+    if grad_scales is not None:
+        factor = store_row_scale(grad_scales + row, tl.max(grad_amax))
+        weight *= store_row_scale(weighted_scales + row, tl.max(hidden_amax) * tl.abs(weight))
+    for piece in tl.static_range(len(pieces)):
+        columns = block_columns(BLOCKS, piece)
+        target, in_bounds = gate_up_grad + row * (2 * WIDTH) + columns, columns < WIDTH
+        tl.store(target, pieces[piece][0] * factor, in_bounds)
+        tl.store(target + WIDTH, pieces[piece][1] * factor, in_bounds)
+        tl.store(weighted + row * WIDTH + columns, pieces[piece][2] * weight, in_bounds)

@@ -49,6 +49,7 @@ class Tuning:
     dense: list[tuple[int, int, Tile]]
     tiled: Tile
     weight_gradient: Tile
+    fp8_weight_gradient: Tile
     prefill: Tile
     decode_stages: int
     query_gradient: Tile
@@ -93,6 +94,7 @@ LARGE_SHARED_MEMORY = Tuning(
     ],
     tiled=Tile(TILED_ROWS, 256, 64, 8, 3),
     weight_gradient=Tile(128, 256, 64, 8, 5),
+    fp8_weight_gradient=Tile(128, 256, 128, 8, 4),
     prefill=Tile(64, KEY_BLOCK, 0, 4, 3),
     decode_stages=3,
     query_gradient=Tile(128, 64, 0, 8, 4),
@@ -111,6 +113,7 @@ SMALL_SHARED_MEMORY = Tuning(
     dense=[(64, _ANY, Tile(16, 32, 128, 2, 4)), (_ANY, 256, Tile(64, 32, 64, 4, 4))],
     tiled=Tile(TILED_ROWS, 128, 32, 8, 3),
     weight_gradient=Tile(128, 128, 32, 8, 3),
+    fp8_weight_gradient=Tile(128, 128, 64, 8, 3),
     prefill=Tile(64, KEY_BLOCK, 0, 4, 2),
     decode_stages=2,
     query_gradient=Tile(64, 32, 0, 4, 2),

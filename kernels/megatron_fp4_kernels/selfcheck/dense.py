@@ -1,6 +1,7 @@
 """Self-check cases of the dense GEMM, the row-wise operators, routing, sampling and decoding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..decoding.steps import DecodeState, finish_step, start_step
 from ..formats.quantize import dequantize, quantize
-from ..gemm.linear import linear
+from ..gemm.linear import LinearBackward, linear
 from ..moe.combine import Uncombined, combine
 from ..moe.grouping import group_by_expert
 from ..moe.routing import SigmoidRouting, route, route_and_group
@@ -52,10 +53,15 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
         out = empty_logit_gradient(len(logits), logits.shape[1], logits.device)
         return [logit_gradient(logits, targets, lse, out, _SCALE, _VOCABULARY)]
 
+    def fp8_backward() -> Sequence[Tensor]:
+        operator = partial(linear, backward=LinearBackward(fp8=True))
+        return gradients(operator, x[:, :16], x, weight[:16])
+
     def sampling(count: int) -> Tensor:
         return sample(logits[:count], index[:count], index[:count], _SCALE, _VOCABULARY)
 
     yield Forward("linear", lambda n: linear(x[:n], weight, torch.float32), rows)
+    yield Backward("linear's FP8 backward", fp8_backward)
     yield Forward("RMSNorm", lambda n: norm(x[:n], gain), rows)
     yield Backward("RMSNorm's backward", lambda: gradients(norm, weight[:rows], x, gain))
     yield Forward("residual", lambda n: add_residual(x[:n], weight[:n], 0.22), rows)

@@ -1,13 +1,13 @@
 """The experts' self-check cases: the quantiser, dispatch messages, GEMMs, SwiGLU and combine."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..formats.fp8 import to_fp8
+from ..formats.fp8 import Fp8Rows, to_fp8
 from ..formats.nvfp4 import BLOCK, Quantized
 from ..formats.quantize import dequantize, quantize, unpack
 from ..gemm.grouped import Weights, empty_weights, grouped_gemm, input_gradient, weight_gradient
@@ -75,16 +75,18 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
         grouping = group_by_expert(ids, _EXPERTS)
         return [input_gradient(grad, weights, grouping, gather=on) for on in (False, True)]
 
-    def gemm_weight_gradient() -> Sequence[Tensor]:
+    def gemm_weight_gradient[Operand: (Tensor, Fp8Rows)](
+        rounded: Callable[[Tensor], Operand],
+    ) -> Sequence[Tensor]:
         sums, grouping = x.new_zeros(2, *matrices.shape).float(), group_by_expert(ids, _EXPERTS)
-        weight_gradient(sums[0], gate_up, x, grouping, gather_x=False)
-        weight_gradient(sums[1], gate_up, x, grouping, gather_x=True)
+        weight_gradient(sums[0], rounded(gate_up), rounded(x), grouping, gather_x=False)
+        weight_gradient(sums[1], rounded(gate_up), rounded(x), grouping, gather_x=True)
         return sums.unbind()
 
     def activation_backward() -> list[Tensor]:
         weights, grouping = route_weights[:, :1].contiguous(), group_by_expert(ids, _EXPERTS)
         grads = swiglu_backward(activation_grad, gate_up, quantize(activation), weights, grouping)
-        return [grads.gate_up, grads.weights, grads.weighted_hidden]
+        return [grads.gate_up.bfloat16(), grads.weights, grads.weighted_hidden.bfloat16()]
 
     yield Forward("quantiser", lambda n: dequantize(quantize(x[:n])), rows)
     yield Forward("NVFP4 messages", lambda n: _dispatch_and_return(quantize(x[:n]), ids[:n]), rows)
@@ -96,7 +98,8 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
     yield Forward("expert GEMM for other ranks", scattered_gemm, rows)
     yield Backward("experts' input gradient", partial(gemm_input_gradient, False))
     yield Backward("experts' FP8 input gradient", partial(gemm_input_gradient, True))
-    yield Backward("experts' weight gradient", gemm_weight_gradient)
+    yield Backward("experts' weight gradient", lambda: gemm_weight_gradient(torch.clone))
+    yield Backward("experts' FP8 weight gradient", lambda: gemm_weight_gradient(to_fp8))
     yield Forward("SwiGLU", lambda n: dequantize(swiglu_quantized(gate_up[:n])), rows)
     yield Backward("SwiGLU's backward", activation_backward)
     yield Forward("combine", lambda n: combine(x, positions[:n], route_weights[:n]), rows)

@@ -13,10 +13,12 @@ E4M3 = torch.tensor(
 )[:-1]
 
 
-def test_each_row_is_scaled_to_the_e4m3_maximum_and_a_zero_row_stays_zero(path):
+def test_a_power_of_two_scales_each_row_into_the_top_of_e4m3s_range_and_a_zero_row_stays_zero(path):
     x = randn(3, 48) * torch.tensor([[1e-12], [1e4], [0]], device=DEVICE).bfloat16()
     values, scales = to_fp8(x)
-    assert values.float().abs().amax(1).tolist() == [448, 448, 0]
+    small, large, zero = values.float().abs().amax(1).tolist()
+    assert 224 <= small <= 448 and 224 <= large <= 448 and zero == 0
+    assert scales.frexp().mantissa.tolist() == [0.5] * 3
     torch.testing.assert_close(values.float() * scales[:, None], x.float(), rtol=2**-4, atol=0)
 
 

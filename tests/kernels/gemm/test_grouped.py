@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 
 from megatron_fp4_kernels.formats.fp8 import to_fp8
 from megatron_fp4_kernels.formats.nvfp4 import (
@@ -9,6 +10,7 @@ from megatron_fp4_kernels.formats.nvfp4 import (
     quantize_reference,
     unpack_reference,
 )
+from megatron_fp4_kernels.gemm import fp8_gradient
 from megatron_fp4_kernels.gemm.grouped import (
     empty_weights,
     grouped_gemm,
@@ -158,5 +160,30 @@ def test_the_weight_gradient_agrees_with_float64_and_ignores_padding_rows(
     expected = torch.stack([left.T @ right for left, right in zip(*parts64, strict=True)])
     grad, x = (by_row, by_token) if gather_x else (by_token, by_row)
     total = torch.ones(len(COUNTS), grad.shape[1], x.shape[1], device=DEVICE)
-    weight_gradient(total, grad, x, grouping, gather_x=gather_x)
+    for experts in (range(1), range(1, len(COUNTS))):
+        weight_gradient(total, grad, x, grouping, gather_x=gather_x, experts=experts)
     assert relative_error(total, (expected if gather_x else expected.mT) + 1) < 1e-5
+
+
+@pytest.mark.parametrize("gather_x", [False, True])
+@pytest.mark.parametrize(("columns", "depth"), SHAPES)
+def test_the_fp8_weight_gradient_adds_no_rounding_and_scales_each_expert_alone(
+    monkeypatch, path, columns, depth, gather_x
+):
+    if not GPU:  # The expert of 129 rows then needs two sums. A GPU keeps its compiled kernel.
+        monkeypatch.setattr(fp8_gradient, "_LONGEST_SUM", tl.constexpr(1))
+    ids, valid_rows = ragged_ids(), sum(COUNTS)
+    grouping = grouping_for(ids, 200)
+    by_token = randn(len(ids), depth) * randn(len(ids), 1).exp()
+    by_row = randn(grouping.rows, columns) * randn(grouping.rows, 1).exp()
+    by_row[: sum(COUNTS[:2])] *= 1e-9
+    by_row[valid_rows:] = torch.nan
+    by_token, by_row = to_fp8(by_token), to_fp8(by_row)
+    rows64, tokens64 = (v.double() * scales[:, None] for v, scales in (by_row, by_token))
+    parts64 = (part[:valid_rows].split(COUNTS) for part in (rows64, tokens64[grouping.tokens]))
+    grad, x = (by_row, by_token) if gather_x else (by_token, by_row)
+    total = torch.zeros(len(COUNTS), grad.values.shape[1], x.values.shape[1], device=DEVICE)
+    for experts in (range(0), range(3), range(3, len(COUNTS))):
+        weight_gradient(total, grad, x, grouping, gather_x=gather_x, experts=experts)
+    for actual, left, right in zip(total if gather_x else total.mT, *parts64, strict=True):
+        assert (actual - left.T @ right).norm() <= 2e-3 * (left.T @ right).norm()

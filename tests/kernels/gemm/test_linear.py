@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_fp4_kernels.gemm.linear import linear
+from megatron_fp4_kernels.gemm.linear import LinearBackward, linear
 from megatron_fp4_kernels.gemm.reference import float64_linear
 from megatron_fp4_kernels.gemm.streamed import streamed_gemm
 from megatron_fp4_kernels.gemm.tiled import tiled_gemm
@@ -70,3 +70,26 @@ def test_the_weight_gradient_adds_to_main_grad_in_fp32(path):
     linear(x, weight).backward(grad)
     assert weight.grad is None
     assert relative_error(weight.main_grad, 1 + grad.double().T @ x.double()) < 1e-6
+
+
+@pytest.mark.parametrize(("columns", "depth"), SHAPES[1:3])
+def test_the_fp8_backward_rounds_each_gradient_by_a_few_percent(path, columns, depth):
+    rows = 7000 if GPU else 150
+    x, weight = randn(rows, depth).requires_grad_(), randn(columns, depth).requires_grad_()
+    grad = randn(rows, columns) * (randn(rows, 1) - 15).exp()
+    out = linear(x, weight, backward=LinearBackward(fp8=True))
+    assert torch.equal(out, linear(x, weight))
+    x_grad, weight_grad = torch.autograd.grad(out, (x, weight), grad)
+    # Three mantissa bits round by 2.6% on average, and both operands are rounded.
+    assert 0.03 < relative_error(x_grad, grad.double() @ weight.double()) < 0.045
+    assert 0.03 < relative_error(weight_grad, grad.double().T @ x.double()) < 0.045
+
+
+def test_a_deferred_weight_gradient_is_added_only_when_it_is_run(path):
+    x, weight, deferred = randn(9, 48).requires_grad_(), randn(32, 48).requires_grad_(), []
+    weight.main_grad, grad = torch.zeros(32, 48, device=DEVICE), randn(9, 32)
+    linear(x, weight, backward=LinearBackward(defer=deferred.append)).backward(grad)
+    assert x.grad.any() and not weight.main_grad.any()
+    with torch.no_grad():
+        deferred.pop()()
+    assert relative_error(weight.main_grad, grad.double().T @ x.double()) < 1e-5

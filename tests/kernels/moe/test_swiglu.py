@@ -27,8 +27,8 @@ def test_fused_swiglu_and_quantise_equals_the_two_in_sequence(
     assert torch.equal(unpack(rows).cpu(), unpack_reference(expected))
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_swiglu_backward_agrees_with_float64_and_ignores_padding_rows(path, quantized):
+@pytest.mark.parametrize(("quantized", "fp8"), [(False, False), (True, False), (True, True)])
+def test_swiglu_backward_agrees_with_float64_and_ignores_padding_rows(path, quantized, fp8):
     ids = torch.tensor([[1, 0], [-1, 1], [0, -1]], dtype=torch.int32, device=DEVICE)
     grouping, weights = group_by_expert(ids, 2), torch.rand(3, 2, device=DEVICE)
     gate_up, grad = randn(6, 96), randn(6, 48)
@@ -41,10 +41,8 @@ def test_swiglu_backward_agrees_with_float64_and_ignores_padding_rows(path, quan
     expected = hidden * leaves[1].flatten()[grouping.slots[:4], None]
     expected_grads = torch.autograd.grad(expected, leaves, grad[:4].double())
 
-    actual = swiglu_backward(grad, gate_up, rows, weights, grouping, fp8=quantized)
-    assert relative_error(actual.weighted_hidden[:4], expected) < BF16_ROUNDING
-    assert relative_error(actual.gate_up[:4], expected_grads[0]) < BF16_ROUNDING
+    actual = swiglu_backward(grad, gate_up, rows, weights, grouping, fp8=fp8)
+    rounding = 0.04 if fp8 else BF16_ROUNDING
+    assert relative_error(actual.weighted_hidden.bfloat16()[:4], expected) < rounding
+    assert relative_error(actual.gate_up.bfloat16()[:4], expected_grads[0]) < rounding
     assert relative_error(actual.weights, expected_grads[1]) < BF16_ROUNDING
-    if quantized:
-        values, scales = actual.gate_up_fp8
-        assert relative_error(values[:4].float() * scales[:4, None], expected_grads[0]) < 2**-5
