@@ -25,7 +25,8 @@ algorithm:
   average: token
   resample_rounds: 2
 learner:
-  micro_batch_tokens: 22528  # The longest prompt plus the longest response.
+  # Larger micro-batches would recompute more. A longer sequence gets one of its own.
+  micro_batch_tokens: 12288
   recompute: auto
 optim:
   lr: 1.0e-6

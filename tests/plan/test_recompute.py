@@ -31,7 +31,10 @@ from tests.support.shapes import QWEN3_30B_A3B
 
 EXAMPLE = ROOT / "examples/qwen3-30b-a3b-8xh100.yaml"
 # Four of the example's layers on one GPU, with the experts of one of its ranks.
-ONE_GPU = "model.layers=4 model.experts=16 model.vocab_size=38016 parallel.ep=1 optim.offload=false"
+ONE_GPU = (
+    "model.layers=4 model.experts=16 model.vocab_size=38016 parallel.ep=1 optim.offload=false "
+    "learner.micro_batch_tokens=22528"
+)
 CARDS_GIB = (22, 20, 18)
 
 
