@@ -55,7 +55,8 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
 
     def fp8_backward() -> Sequence[Tensor]:
         operator = partial(linear, backward=LinearBackward(fp8=True))
-        return gradients(operator, x[:, :16], x, weight[:16])
+        # A gradient that followed `x` would sum products of one sign. Hopper truncates those by 1%.
+        return gradients(operator, weight[-rows:, :16], x, weight[:16])
 
     def sampling(count: int) -> Tensor:
         return sample(logits[:count], index[:count], index[:count], _SCALE, _VOCABULARY)
