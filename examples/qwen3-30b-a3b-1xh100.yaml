@@ -1,6 +1,6 @@
 # DAPO on Qwen3-30B-A3B, on one H100. LoRA adapters train attention and every expert. The GPU
 # holds the experts only in NVFP4, and the host holds the 60 GB of their BF16 base (docs/lora.md).
-# It has never run on a GPU. The planner predicts that it fits:
+# This shape has run only with random weights. The planner predicts that it fits:
 #   megatron-fp4 plan examples/qwen3-30b-a3b-1xh100.yaml --gpu h100 --gpus-per-node 1
 model:
   path: Qwen/Qwen3-30B-A3B
