@@ -39,7 +39,8 @@ def test_every_kernel_compiles_once_and_fits_and_the_gemm_uses_tensor_cores(arch
         assert found
         return found
 
-    on_hopper = ("_tiled_gemm", "_hopper_gemm", "_dense_gemm", "attention.hopper")
+    attention = (f"attention.hopper.{name}" for name in ("forward", "gradients", "decode"))
+    on_hopper = ("_tiled_gemm", "_hopper_gemm", "_dense_gemm", "_fp8_weight_gradient", *attention)
     for name in on_hopper if architecture == 90 else ("_native_gemm",):
         assert all(instruction in used for used in instructions(name))
     if architecture == 90:
