@@ -1,4 +1,4 @@
-"""Is it worth training in NVFP4? Six arms of the SmolLM2 example, from one or more seeds.
+"""Is it worth training in NVFP4? Seven arms of the SmolLM2 example, from one or more seeds.
 
     python tools/learning_pretrained.py runs/smollm2 --seeds 3
 
@@ -36,6 +36,7 @@ ARMS = {
     "`nvfp4`": ("nvfp4", "nvfp4"),
     "`nvfp4`, pulled towards BF16": ("nvfp4", "pulled"),
     "`nvfp4`, with LoRA": ("nvfp4", "lora"),
+    "`nvfp4`, with the FP8 backward": ("nvfp4", "fp8"),
     "`bf16`": ("bf16", "bf16"),
     "`bf16`, quantised afterwards": ("nvfp4", "bf16"),
     "`bf16`, quantised and distilled": ("nvfp4", "distilled"),
@@ -56,11 +57,12 @@ def train(command: str, folder: Path, settings: list[str]) -> bool:
 
 
 def train_all(options: argparse.Namespace) -> bool:
-    """Make each seed's five runs, each in the folder `NAME-SEED`. Return whether all worked."""
+    """Make each seed's six runs, each in the folder `NAME-SEED`. Return whether all worked."""
     own_settings = {
         "bf16": ["precision.recipe=bf16"],
         "nvfp4": [],
         "pulled": [f"algorithm.kl_coef={options.kl_coef}"],
+        "fp8": ["precision.backward=fp8"],
         "lora": [f"lora.rank={options.lora_rank}", f"optim.lr={options.lora_lr}"],
     }
 
