@@ -144,10 +144,11 @@ class _Experts(Function):
         x_grad = combine(input_gradient(inner.gate_up, w_gate_up, grouping), grouping.positions)
         # The gradients of `x` and `probs` travel while the weight gradients are computed.
         wait_for_input_grads = exchange.start_dispatch_backward(x_grad, inner.weights)
-        gate_up_grads = _WeightGradient(module.gate_up, x, inner.gate_up, grouping, True).deferred(
-            exchange, ctx.may_queue
+        of_gate_up = _WeightGradient(module.gate_up, x, inner.gate_up, grouping, reads_tokens=True)
+        of_down = _WeightGradient(
+            module.down, rounded, inner.weighted_hidden, grouping, reads_tokens=False
         )
-        down_grads = _WeightGradient(module.down, rounded, inner.weighted_hidden, grouping, False)()
+        gate_up_grads, down_grads = of_gate_up.deferred(exchange, ctx.may_queue), of_down()
         return *wait_for_input_grads(), None, None, None, None, *gate_up_grads, *down_grads
 
 
@@ -171,7 +172,10 @@ class _WeightGradient:
     reads_tokens: bool
 
     def __call__(self, experts: range | None = None) -> Gradients:
-        """`experts` limits the work to those. An adapter's is all done with the last expert's."""
+        """Compute the gradients of `experts`, or of all experts.
+
+        An adapter's gradients cannot be split, so the call that has the last expert computes them.
+        """
         projection = self.projection
         if projection.lora is None:
             return (accumulate(projection.weight, partial(self._add_to, experts)),)
@@ -190,6 +194,7 @@ class _WeightGradient:
         return (None,) * len(learned)
 
     def _add_to(self, experts: range | None, acc: Tensor) -> None:
+        # Both operands need one format. The converted tokens are kept for a second range.
         if not isinstance(self.tokens, type(self.rows)):
             values = _bfloat16(self.tokens)
             self.tokens = to_fp8(values) if isinstance(self.rows, Fp8Rows) else values

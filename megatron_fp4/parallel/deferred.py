@@ -18,7 +18,7 @@ from collections.abc import Callable
 import torch
 
 Work = Callable[[], object]
-# A layer's projections. Any more would pile up in the layers that have no exchange.
+# A mixer has two projections. Without this limit, layers with no exchange would queue them all.
 _MAX_PROJECTIONS = 2
 
 

@@ -70,7 +70,7 @@ class ExactExchange(Exchange):
         return lambda: [combine(finish(), self.message_index) for finish in pending]
 
     def defer(self, gradient: ExpertGradient, experts: int, *, may_queue: bool) -> None:
-        # The host's wait is the shorter of a forward's two.
+        # The first part runs while the host reads split sizes, which is shorter than the combine.
         parts = range(experts // 3), range(experts // 3, experts)
         self.deferred.experts.extend(partial(gradient, part) for part in parts)
         if not may_queue:

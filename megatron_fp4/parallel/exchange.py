@@ -48,7 +48,7 @@ class Exchange:
     def defer(self, gradient: ExpertGradient, experts: int, *, may_queue: bool) -> None:
         """Compute the `gradient` of all `experts`, now or when the device would otherwise idle.
 
-        Unless it `may_queue`, no more gradients are waiting afterwards than before.
+        Without `may_queue`, the queue of deferred gradients does not grow: its oldest one runs now.
         """
         gradient(range(experts))
 

@@ -94,7 +94,8 @@ class Forward:
         backward = self.rank.config.precision.backward if layer.recipe.fp4_weights else "original"
         operand = {"dequantized": BF16, "fp8": FP8, "original": 0}[backward]
         unpacked = operand * 2 * self._down_elements(layer)
-        if backward == "fp8":  # SwiGLU's gradients are half the size, and the output's has a copy.
+        if backward == "fp8":
+            # The output's gradient gets a copy in FP8, and SwiGLU's results are FP8 and not BF16.
             rows += received * FP8 / BF16 - (BF16 - FP8) * self._expert_rows(layer) * 3 * width
         experts = copies * received + rows + max(unpacked, received)
         mixer = self.tokens * layer.mixer.backward_scratch_bytes(self.rank.tp)

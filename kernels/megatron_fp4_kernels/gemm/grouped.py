@@ -134,10 +134,11 @@ def weight_gradient[Operand: (Tensor, Fp8Rows)](
         return
     tokens = grouping.tokens
     if uses_reference(acc):
+        grad_index, x_index = (None, tokens) if gather_x else (tokens, None)
         for expert, rows in grouping.expert_rows():
             if expert in experts:
-                left, right = (rows, tokens[rows]) if gather_x else (tokens[rows], rows)
-                add_float64_gradient(acc[expert], _float64(grad, left), _float64(x, right))
+                operands = _take(grad, grad_index, rows), _take(x, x_index, rows)
+                add_float64_gradient(acc[expert], *operands)
         return
     first, end = experts.start, experts.stop
     acc, offsets = acc[first:end], grouping.offsets[first : end + 1]
@@ -145,10 +146,6 @@ def weight_gradient[Operand: (Tensor, Fp8Rows)](
         add_fp8_weight_gradient(acc, grad, x, offsets, tokens, gather_x=gather_x)
     else:
         add_weight_gradient(acc, grad, x, offsets, tokens, gather_x=gather_x)
-
-
-def _float64(rows: Tensor | Fp8Rows, index: Tensor | slice) -> Tensor:
-    return with_one_scale(rows, index) if isinstance(rows, Fp8Rows) else rows[index].double()
 
 
 def _operand(operand: Rows | Weights) -> tuple[Tensor, Tensor | None]:
@@ -160,8 +157,9 @@ def _operand(operand: Rows | Weights) -> tuple[Tensor, Tensor | None]:
     return operand, None
 
 
-def _take(x: Tensor, index: Tensor | None, rows: slice) -> Tensor:
-    return (x[rows] if index is None else x[index[rows]]).double()
+def _take(x: Tensor | Fp8Rows, index: Tensor | None, rows: slice) -> Tensor:
+    chosen = rows if index is None else index[rows]
+    return with_one_scale(x, chosen) if isinstance(x, Fp8Rows) else x[chosen].double()
 
 
 def _reference(

@@ -55,6 +55,5 @@ class _DenseSwiGLU(torch.autograd.Function):
         (gate_up,) = ctx.saved_tensors
         weights, _ = dense_routes(len(grad), grad.device)
         grouping = dense_grouping(len(grad), grad.device)
-        return swiglu_backward(
-            grad.contiguous(), gate_up, None, weights, grouping
-        ).gate_up.bfloat16()
+        gradients = swiglu_backward(grad.contiguous(), gate_up, None, weights, grouping)
+        return gradients.gate_up.bfloat16()

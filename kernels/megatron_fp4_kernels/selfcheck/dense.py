@@ -55,7 +55,7 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
 
     def fp8_backward() -> Sequence[Tensor]:
         operator = partial(linear, backward=LinearBackward(fp8=True))
-        # A gradient that followed `x` would sum products of one sign. Hopper truncates those by 1%.
+        # The gradient must be independent of `x`. Hopper truncates an FP8 sum of one sign by 1%.
         return gradients(operator, weight[-rows:, :16], x, weight[:16])
 
     def sampling(count: int) -> Tensor:

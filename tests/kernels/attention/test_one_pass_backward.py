@@ -14,11 +14,11 @@ from tests.support.numbers import BF16_ROUNDING, DEVICE, float64_leaf, randn, re
 SMS = 132
 
 
-def test_the_plan_has_each_key_tile_once_for_each_share_of_the_heads():
+def test_the_plan_has_each_key_tile_once_for_each_split_of_the_heads():
     bounds = Sequences.whole([128, 300, 1, 129], DEVICE, [-1, 0, 0, -1]).bounds
-    programs = plan_programs(bounds, shares=6, heads=2, multiprocessors=4)
+    programs = plan_programs(bounds, all_splits=6, heads=2, multiprocessors=4)
     tiles_and_starts = [(0, 0), (0, 128), (1, 128), (2, 128), (0, 428), (0, 429), (1, 429)]
-    expected = [(share, *rest) for share, rest in product(range(6), tiles_and_starts)]
+    expected = [(split, *rest) for split, rest in product(range(6), tiles_and_starts)]
     assert sorted(map(tuple, programs[:, :3].tolist())) == sorted(expected)
 
 

@@ -2,7 +2,7 @@
 
 Each step of a program reads 32 KB of queries and adds to 32 KB of sums. From HBM that would take
 longer than its arithmetic. So programs that read the same queries start one after the other, and
-have few heads each. One then follows another closely enough to find both in L2.
+have few heads each. Each program then finds in L2 what the previous one has just used.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from ...runtime.sizes import KEY_BLOCK
 from ..sequences import Bounds
 
 _TILE = 2 * KEY_BLOCK
-# A program's heads times its sequence's length, up to which its followers stay within L2's reach.
+# While a program's heads times its sequence's length is at most this, the next program hits in L2.
 _HEAD_TOKENS_IN_L2 = 8192
 # With a single head, the partial sums of dK and dV cost more than L2 saves.
 _MIN_HEADS = 2
@@ -36,20 +36,20 @@ def choose_splits(bounds: Bounds, kv_heads: int, q_heads_per_kv: int, multiproce
 
 
 def plan_programs(
-    bounds: Bounds, shares: int, heads: int, multiprocessors: int
+    bounds: Bounds, all_splits: int, heads: int, multiprocessors: int
 ) -> NDArray[np.int64]:
-    """Return a row for each program, in launch order: its share, its key tile and its `Bounds`.
+    """Return a row for each program, in launch order: its split, its key tile and its `Bounds`.
 
-    The query heads are divided into `shares` of `heads` each.
+    The query heads of all KV heads are divided into `all_splits` splits, of `heads` heads each.
     """
-    sequence, tile, steps = (np.repeat(column, shares) for column in _key_tiles(bounds))
-    share = np.arange(len(tile)) % shares
-    order = np.lexsort((tile, share, sequence, -bounds.query_length[sequence]))
+    sequence, tile, steps = (np.repeat(column, all_splits) for column in _key_tiles(bounds))
+    split = np.arange(len(tile)) % all_splits
+    order = np.lexsort((tile, split, sequence, -bounds.query_length[sequence]))
     # A long program near the end moves forward, so that it does not finish after all the others.
     cost = steps[order] * heads + _START_COST
     start, end = (cost.cumsum() - cost) / multiprocessors, cost.sum() / multiprocessors
     order = order[np.argsort(np.minimum(start, end - cost), kind="stable")]
-    return np.column_stack((share, tile, np.column_stack(bounds)[sequence]))[order]
+    return np.column_stack((split, tile, np.column_stack(bounds)[sequence]))[order]
 
 
 def _key_tiles(bounds: Bounds) -> tuple[NDArray[np.int64], ...]:
