@@ -57,6 +57,7 @@ class DrafterTrainer:
         self.model = model
         self._config = config
         self._recordings: list[_Recording] = []
+        self._room = config.drafter_tokens
         self._token_counts = np.zeros(model.policy.architecture.vocab_size)
         self._master = model.flat.float()
         self._start_optimizer()
@@ -99,19 +100,23 @@ class DrafterTrainer:
         head = model.follow_policy(torch.from_numpy(np.sort(commonest)))
         texts = [recording.text() for recording in self._recordings]
         batches = self._split(texts)
-        (steps,) = world.maximum(sum(map(len, batches)))
+        # A small update has room in its bound for a second pass over its tokens.
+        passes = 2 if 2 * self._room >= self._config.drafter_tokens else 1
+        (steps,) = world.maximum(passes * sum(map(len, batches)))
         gradient = self._master.grad = torch.zeros_like(self._master)
         for name, view in model.views(gradient):
             model.weights[name].main_grad = view  # type: ignore[attr-defined]
-        totals = torch.zeros(3, device=world.device())
+        totals = torch.zeros(passes, 3, device=world.device())
+        backwards = (self._backwards(texts, batches, head, row) for row in totals)
         # A replica that runs out of batches still takes part in the others' steps.
-        for _ in islice(chain(self._backwards(texts, batches, head, totals), repeat(None)), steps):
+        for _ in islice(chain(*backwards, repeat(None)), steps):
             self._step(gradient)
         for weight in model.weights.values():
             del weight.main_grad  # type: ignore[attr-defined]
         self._master.grad, self._recordings = None, []
         self._reset_if_not_finite()
-        tokens, distance, failures = np.sum(world.gather(totals.tolist()), 0).tolist()
+        totals[0, 2] = totals[:, 2].sum()  # The other metrics are the first pass's.
+        tokens, distance, failures = np.sum(world.gather(totals[0].tolist()), 0).tolist()
         if failures:
             warn(f"The drafter ran out of memory in {failures:.0f} batches. No result changes.")
         metrics = {"drafter/tokens": tokens}
@@ -145,18 +150,20 @@ class DrafterTrainer:
     def _split(self, texts: list[Text]) -> list[list[Integers]]:
         """Return this rank's anchors for each optimizer step on each text.
 
-        The ranks of a replica have the same texts, and take different anchors.
+        The ranks of a replica have the same texts, and take different anchors. The steps are
+        shuffled, since neighbours in a text are responses to the same prompt.
         """
         groups = self.model.policy.pg_collection
         ranks = groups.tp.size() * groups.pp.size()
         rank = groups.pp.rank() * groups.tp.size() + groups.tp.rank()
         total = sum(len(text.anchors) for text in texts)
         size = min(max(total // _STEPS, _MIN_BATCH_TOKENS), BATCH_TOKENS * ranks)
-        counts = [cdiv(len(text.anchors), size) for text in texts]
-        return [
-            np.array_split(text.anchors, steps * ranks)[rank::ranks] if steps else []
-            for text, steps in zip(texts, counts, strict=True)
-        ]
+        generator, batches = np.random.default_rng(self._steps), []
+        for text in texts:
+            steps = cdiv(len(text.anchors), size)
+            parts = np.array_split(text.anchors, max(steps, 1) * ranks)[rank::ranks]
+            batches.append([parts[step] for step in generator.permutation(steps)])
+        return batches
 
     def _backwards(
         self, texts: list[Text], batches: list[list[Integers]], head: Tensor, totals: Tensor

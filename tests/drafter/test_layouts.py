@@ -22,7 +22,7 @@ def test_a_run_with_the_drafter_equals_one_without_drafts(folder, case):
     rows = read_rows(learned / "metrics.jsonl")
     assert max(row["rollout/tokens_per_step"] for row in rows) > 1
     assert all(0 < row["drafter/tokens"] < row["rollout/tokens"] for row in rows)
-    assert drafter.training_state(learned, 2)["step"] == 2
+    assert drafter.training_state(learned, 2)["step"] == 2 * 2  # Two updates of two passes.
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,8 @@ def test_a_drafter_that_is_not_finite_is_reset_and_changes_nothing(
     assert output.count("warning: The drafter's weights are not finite") == 1
     assert results_of(tmp_path) == results_of(plain)
     assert_same_tensors(saved_tensors(tmp_path, 3), saved_tensors(plain, 3))
-    state = training_state(tmp_path, 3)
-    assert state["step"] == 1 and state["master"].isfinite().all()
+    state = training_state(tmp_path, 3)  # Since the reset, it has made two passes of a step.
+    assert state["step"] == 2 and state["master"].isfinite().all()
 
 
 def test_the_tokens_of_an_update_are_bounded_and_running_out_of_memory_only_warns(
