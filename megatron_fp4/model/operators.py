@@ -142,7 +142,7 @@ def operators_for(
         expert_input=lambda x: x,
         gate_up=lambda x, weights, grouping: grouped_gemm(x, weights, grouping, gather=True),
         activation=lambda gate_up, grouping: swiglu(gate_up),
-        down=partial(grouped_gemm, scatter=True),
+        down=partial(grouped_gemm, scatter=True, follows_gemm=True),
         combine=combine if routed else lambda rows, positions, weights: rows,
         bf16_gate_up=matmul,
         bf16_activation=dense_swiglu if recipe.aligned else unaligned.swiglu,

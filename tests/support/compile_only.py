@@ -150,7 +150,9 @@ def run_exchange(tokens):
     weights = empty_weights((2, 2048, 768), CPU, fp4_activations=True)
     for mean_rows in (8, 200):
         grouping = group_by_expert(ids, 2, tokens, 2 * mean_rows, targets)
-        grouped_gemm(quantize(zeros(tokens, 768)), weights, grouping, scatter=True)
+        grouped_gemm(
+            quantize(zeros(tokens, 768)), weights, grouping, scatter=True, follows_gemm=True
+        )
 
 
 def run_decode_step(rows):
@@ -220,7 +222,9 @@ def describe(name, kernel):
     # Decode attention may read its job tables before the PDL wait, but not its keys and values.
     tile_access = r"st\.global|cp\.async\S*\.global|ld\.global\S*\.v[48]"
     access = tile_access if name.endswith("_segments") else r"\S+\.global"
-    if name.endswith(READ_BEFORE_WAITING):
+    *_, last_constant = None, *kernel.src.constants.values()
+    follows_gemm = name.endswith("_few_rows_gemm") and last_constant
+    if follows_gemm or name.endswith(READ_BEFORE_WAITING):
         access = r"st\.global"
     first_access = re.search(rf"griddepcontrol.wait|{access}", ptx)[0]
     return {

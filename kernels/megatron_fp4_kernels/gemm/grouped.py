@@ -4,6 +4,9 @@ This module chooses the kernel. All kernels for BF16 tensor cores give the same 
 may depend on the number of rows.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -25,8 +28,6 @@ from .tiled import add_weight_gradient, tiled_gemm
 
 Rows = Tensor | Quantized
 Weights = Tensor | PackedWeights
-# Hopper's own kernels, by the rows in a tile. At other heights the portable kernels are faster.
-_HOPPER_GEMMS = {16: few_rows_gemm, 64: hopper_gemm, TILED_ROWS: hopper_gemm}
 
 
 def empty_weights(
@@ -42,13 +43,21 @@ def empty_weights(
 
 
 def grouped_gemm(
-    x: Rows, weights: Weights, grouping: Grouping, *, gather: bool = False, scatter: bool = False
+    x: Rows,
+    weights: Weights,
+    grouping: Grouping,
+    *,
+    gather: bool = False,
+    scatter: bool = False,
+    follows_gemm: bool = False,
 ) -> Tensor:
     """Multiply each row by its expert's transposed matrix, and return [rows, N] BF16.
 
     x: [rows, K] in BF16 or NVFP4, sorted by expert. With `gather` it is [tokens, K], unsorted.
     weights: [experts, N, K] in BF16 or NVFP4.
     scatter: write each result to its row of `grouping.targets`, if the grouping has targets.
+    follows_gemm: whether another GEMM has been launched since `grouping` and `weights` were
+        written, so that this one may read them before its PDL wait.
 
     Each output is the FP32 sum over K ascending of the products of unpacked values, multiplied by
     the product of the global scales, and rounded once. Padding rows are neither read nor written.
@@ -59,7 +68,13 @@ def grouped_gemm(
     if grouping.rows == 0:
         return out
     tiles = tuning(out.device)
-    hopper_kernel = _HOPPER_GEMMS.get(grouping.tile_rows)
+    # Hopper's own kernels, by the rows in a tile. At other heights the portable kernels are faster.
+    hopper_kernels: dict[int, Callable[..., None]] = {
+        16: partial(few_rows_gemm, follows_gemm=follows_gemm),
+        64: hopper_gemm,
+        TILED_ROWS: hopper_gemm,
+    }
+    hopper_kernel = hopper_kernels.get(grouping.tile_rows)
     if uses_reference(out):
         _reference(*_operand(x), *_operand(weights), grouping, index, out)
     elif isinstance(weights, RowMajorWeights) and isinstance(x, Quantized):

@@ -64,11 +64,14 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
         grouping = group_by_expert(ids[:count], _EXPERTS, expected_rows=expected_rows)
         return grouped_gemm(operand, weights, grouping, gather=True)[grouping.positions]
 
-    def scattered_gemm(count: int) -> Tensor:
+    def down_gemm(count: int) -> Tensor:
+        """Follow another GEMM and the quantiser, and scatter the rows, as for other ranks."""
         targets = (count - 1 - index[:count]).int()
         grouping = group_by_expert(ids[:count], _EXPERTS, targets=targets[:, None])
-        operand, weights = quantize(tokens[grouping.tokens]), packed(kernel_path(device), True)
-        return grouped_gemm(operand, weights, grouping, scatter=True)[targets]
+        ordered, weights = tokens[grouping.tokens], packed(kernel_path(device), True)
+        grouped_gemm(quantize(tokens[:count]), weights, grouping, gather=True)
+        out = grouped_gemm(quantize(ordered), weights, grouping, scatter=True, follows_gemm=True)
+        return out[targets]
 
     def gemm_input_gradient(fp8: bool) -> list[Tensor]:
         grad, weights = to_fp8(gate_up) if fp8 else gate_up, packed(kernel_path(device), True)
@@ -95,7 +98,7 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
     yield Forward("W4A4 expert GEMM for decode", partial(gemm, True, True, is_short=True), rows)
     yield Forward("W4A16 expert GEMM", partial(gemm, True, False), rows)
     yield Forward("BF16 expert GEMM", partial(gemm, False, False), rows)
-    yield Forward("expert GEMM for other ranks", scattered_gemm, rows)
+    yield Forward("expert GEMM after another", down_gemm, rows)
     yield Backward("experts' input gradient", partial(gemm_input_gradient, False))
     yield Backward("experts' FP8 input gradient", partial(gemm_input_gradient, True))
     yield Backward("experts' weight gradient", lambda: gemm_weight_gradient(torch.clone))

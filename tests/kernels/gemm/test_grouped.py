@@ -10,6 +10,7 @@ from megatron_fp4_kernels.formats.nvfp4 import (
     quantize_reference,
     unpack_reference,
 )
+from megatron_fp4_kernels.formats.quantize import quantize
 from megatron_fp4_kernels.gemm import fp8_gradient
 from megatron_fp4_kernels.gemm.grouped import (
     empty_weights,
@@ -18,6 +19,7 @@ from megatron_fp4_kernels.gemm.grouped import (
     weight_gradient,
 )
 from megatron_fp4_kernels.moe.grouping import group_by_expert, group_by_expert_reference
+from megatron_fp4_kernels.moe.swiglu import swiglu_quantized
 from megatron_fp4_kernels.selfcheck import order_sensitive
 from tests.support.numbers import BF16_ROUNDING, DEVICE, GPU, randn, relative_error
 
@@ -108,6 +110,31 @@ def test_scatter_moves_rows_to_their_targets_without_changing_bits(path, recipe)
         grouping = group_by_expert(ids, len(COUNTS), None, mean_rows * len(COUNTS), targets)
         plain, scattered = (grouped_gemm(x, weights, grouping, scatter=s) for s in (False, True))
         assert torch.equal(scattered[targets[ids >= 0]], plain[grouping.positions[ids >= 0]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4, 100])
+def test_a_gemm_that_loads_its_weights_early_still_waits_for_its_rows(tokens):
+    """Each replay has new routes and rows, so one that read too early would get the old ones."""
+    experts, shapes = 128, ((1536, 2048), (2048, 768))
+    gate_up, down = (empty_weights((experts, *s), DEVICE, fp4_activations=True) for s in shapes)
+    for weights in (gate_up, down):
+        weights.quantize_from(randn(*weights.shape))
+    x, ids = randn(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int32, device=DEVICE)
+
+    def run(follows_gemm):
+        grouping = group_by_expert(ids, experts)
+        hidden = swiglu_quantized(grouped_gemm(quantize(x), gate_up, grouping, gather=True))
+        return grouped_gemm(hidden, down, grouping, follows_gemm=follows_gemm)
+
+    run(True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        early = run(True)
+    for _ in range(20):
+        x.normal_()
+        ids.random_(experts)
+        graph.replay()
+        assert torch.equal(early, run(False))
 
 
 @pytest.mark.parametrize("recipe", ["w4a4", "w4a16", "bf16"])
