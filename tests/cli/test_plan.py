@@ -78,7 +78,8 @@ def test_the_host_plan_counts_optimizer_state_rollback_and_frozen_experts():
     # The optimizer state alone takes 341 GiB of the host when it is offloaded.
     result = plan("8xh100", "--host-gib", 340, check=False)
     assert result.returncode == 2 and "The host needs" in result.stderr
-    assert "optim.offload=true" not in plan("8xh100", "--host-gib", 340, "--search").stdout
+    found = plan("8xh100", "rollout.drafter=ngram", "--host-gib", 340, "--search")
+    assert "optim.offload=true" not in found.stdout
     # A save copies one tensor at a time, and the largest is an FP32 state of the embedding.
     saving = json.loads(plan("8xh100", "--json").stdout)["host"]["saving"]
     assert saving == pytest.approx(8 * 4 * 151_936 * 2048, rel=0.01)

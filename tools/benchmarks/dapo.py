@@ -253,7 +253,10 @@ def _update(lengths: Lengths, arguments: Namespace) -> Row:
 
 
 def _example() -> Config:
-    return load_config(_EXAMPLE, ["model.path=null", *measure.QWEN3_30B_A3B])
+    """Return the example without its drafter, which `drafter_cost` measures."""
+    return load_config(
+        _EXAMPLE, ["model.path=null", "rollout.drafter=ngram", *measure.QWEN3_30B_A3B]
+    )
 
 
 def _example_levels(share: Config) -> Callable[..., Levels]:
