@@ -19,7 +19,7 @@ rollout:
   prompts_per_step: 64
   group_size: 16
   max_new_tokens: 20480
-  drafter: learned  # It changes only the speed.
+  drafter: learned  # Speculative decoding, which changes no token.
 algorithm:
   clip_low: 0.2
   clip_high: 0.28

@@ -100,7 +100,7 @@ class DrafterTrainer:
         head = model.follow_policy(torch.from_numpy(np.sort(commonest)))
         texts = [recording.text() for recording in self._recordings]
         batches = self._split(texts)
-        # A small update has room in its bound for a second pass over its tokens.
+        # An update that fills at most half of `drafter_tokens` is trained on twice.
         passes = 2 if 2 * self._room >= self._config.drafter_tokens else 1
         (steps,) = world.maximum(passes * sum(map(len, batches)))
         gradient = self._master.grad = torch.zeros_like(self._master)

@@ -83,7 +83,8 @@ def test_a_drafter_that_is_not_finite_is_reset_and_changes_nothing(
     assert output.count("warning: The drafter's weights are not finite") == 1
     assert results_of(tmp_path) == results_of(plain)
     assert_same_tensors(saved_tensors(tmp_path, 3), saved_tensors(plain, 3))
-    state = training_state(tmp_path, 3)  # Since the reset, it has made two passes of a step.
+    # One update has followed the reset. It made two passes, each of one optimizer step.
+    state = training_state(tmp_path, 3)
     assert state["step"] == 2 and state["master"].isfinite().all()
 
 

@@ -65,7 +65,7 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
         return grouped_gemm(operand, weights, grouping, gather=True)[grouping.positions]
 
     def down_gemm(count: int) -> Tensor:
-        """Follow another GEMM and the quantiser, and scatter the rows, as for other ranks."""
+        """Run a GEMM as `down` runs: after another GEMM, and with its output rows scattered."""
         targets = (count - 1 - index[:count]).int()
         grouping = group_by_expert(ids[:count], _EXPERTS, targets=targets[:, None])
         ordered, weights = tokens[grouping.tokens], packed(kernel_path(device), True)
