@@ -9,11 +9,12 @@ from megatron_fp4.sampler.drafters.budget import DraftBudget
 from megatron_fp4.sampler.sequence import Integers, Sequence
 from megatron_fp4_kernels.runtime.sizes import next_power_of_2, round_up
 
-# A finished sequence is noticed, and the n-gram table updated, only between multi-step decodes.
-# So a decode with drafts has MIN_STEPS. Without drafts, the next decode is twice as long if at most
-# _STEADY_SHARE of the sequences finished in the last one, and otherwise half as long.
+# A finished sequence is noticed only between multi-step decodes. So the next decode is twice as
+# long if at most _STEADY_SHARE of the sequences finished in the last one, and otherwise half.
 MIN_STEPS, MAX_STEPS = 32, 128
 _STEADY_SHARE = 1 / 16
+# Attention's work is divided as if every draft were right, which suits a longer decode less well.
+_MAX_STEPS_WITH_DRAFTS = 64
 
 
 class DecodePlanner:
@@ -21,13 +22,19 @@ class DecodePlanner:
 
     The batch size is a multiple of `tp`, and at most `max_rows`. With `bucketed` it is one of a few
     sizes (1, 2, 3, 4, 6, 8, 12, ...), since each size needs a CUDA graph of its own.
+
+    only_ngrams: whether all drafts come from the n-gram table. It learns new tokens only between
+        decodes, so those with drafts then stay short.
     """
 
-    def __init__(self, budget: DraftBudget, max_rows: int, tp: int, bucketed: bool) -> None:
+    def __init__(
+        self, budget: DraftBudget, max_rows: int, tp: int, bucketed: bool, only_ngrams: bool
+    ) -> None:
         self._budget = budget
         self._max_rows = max_rows
         self._tp = tp
         self._bucketed = bucketed
+        self._steps_with_drafts = MIN_STEPS if only_ngrams else _MAX_STEPS_WITH_DRAFTS
         self.reset()
 
     def reset(self) -> None:
@@ -41,17 +48,17 @@ class DecodePlanner:
         if not sequences:  # This rank only serves its experts, so it limits no other rank.
             return DecodeShape(MAX_STEPS, rows, self._budget.max_drafts)
         drafts = self._budget.choose(np.array([seq.length for seq in sequences]))
-        steps = MIN_STEPS if drafts else self._steps
+        steps = min(self._steps, self._steps_with_drafts) if drafts else self._steps
         steps = min(steps, max(seq.max_length - seq.length for seq in sequences))
         while steps and not fits(DecodeShape(steps, rows, drafts).kv_lengths(sequences)):
             steps //= 2
         # The engine has already made room for one token of each sequence.
         return DecodeShape(steps, rows, drafts) if steps else DecodeShape(1, rows, 0)
 
-    def observe(self, shape: DecodeShape, output: StepOutput) -> None:
-        """Learn from a decode that has run."""
+    def observe(self, shape: DecodeShape, output: StepOutput, finished: int) -> None:
+        """Learn from a decode that has run, in which so many sequences `finished`."""
+        is_steady = finished <= _STEADY_SHARE * len(output.counts)
         # The first decode had no response to draft from, so it cannot show that drafts do not pay.
-        is_steady = (output.counts < shape.steps).sum() <= _STEADY_SHARE * len(output.counts)
         steps = 2 * shape.steps if is_steady and self._has_decoded else shape.steps // 2
         self._steps = min(max(steps, MIN_STEPS), MAX_STEPS)
         self._has_decoded |= output.drafts.steps > 0

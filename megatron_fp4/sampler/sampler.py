@@ -196,7 +196,8 @@ class Sampler:
         fixed_shapes = config.cuda_graphs and policy.precision.aligned
         tp = policy.config.tensor_model_parallel_size
         self.budget = DraftBudget(policy.architecture, policy.precision, limits.drafts, learned, tp)
-        planner = DecodePlanner(self.budget, limits.sequences, tp, bucketed=fixed_shapes)
+        only_ngrams = self.drafter is None and learned is None
+        planner = DecodePlanner(self.budget, limits.sequences, tp, fixed_shapes, only_ngrams)
         self.scheduler = Scheduler(
             policy, limits, self.admission, planner, self.stop_ids, self.in_lockstep
         )

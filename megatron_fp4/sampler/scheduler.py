@@ -145,7 +145,7 @@ class Scheduler:
                     # The last token was sampled but never read, so it has no key.
                     self._engine.cache_pages(seq.token_ids[:-1], batch.page_table[row].tolist())
         if isinstance(batch, DecodeBatch):
-            self._planner.observe(batch.shape, output)
+            self._planner.observe(batch.shape, output, len(finished))
             self._counts.decode_steps += output.drafts.steps
             self._counts.decoded_tokens += int(output.counts.sum())
             self._rewind_to_last_token(batch.sequences)
