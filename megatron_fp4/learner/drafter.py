@@ -19,6 +19,7 @@ from torch import Tensor
 from megatron_fp4.config.sampling import RolloutConfig
 from megatron_fp4.families.drafter import BATCH_TOKENS, MAX_DEPTH
 from megatron_fp4.learner.drafter_loss import Integers, Targets, Text, backward
+from megatron_fp4.learner.drafter_optimizer import DrafterOptimizer
 from megatron_fp4.learner.schedule import MicroBatchContext
 from megatron_fp4.model.drafter import DraftModel
 from megatron_fp4.model.hooks import wrapped
@@ -32,8 +33,6 @@ from megatron_fp4.weights.source import ModelSource
 from megatron_fp4_kernels.runtime.sizes import cdiv
 
 _STATE = "training_state.safetensors"
-# The learning rate is this over the hidden size, and lower for a drafter that came trained.
-_RATE_TIMES_WIDTH, _FINE_TUNING_FACTOR, _WARMUP_STEPS = 0.5, 0.2, 8
 # An update's tokens are split into about this many optimizer steps, of at least so many tokens.
 _STEPS, _MIN_BATCH_TOKENS = 64, 128
 # The tokens' counts are multiplied by this at each update, so the vocabulary follows the run.
@@ -59,8 +58,7 @@ class DrafterTrainer:
         self._recordings: list[_Recording] = []
         self._room = config.drafter_tokens
         self._token_counts = np.zeros(model.policy.architecture.vocab_size)
-        self._master = model.flat.float()
-        self._start_optimizer()
+        self._optimizer = DrafterOptimizer(model)
 
     @classmethod
     def open(cls, policy: Policy, config: RolloutConfig, source: ModelSource) -> "DrafterTrainer":
@@ -75,8 +73,7 @@ class DrafterTrainer:
     def save(self, folder: Path) -> None:
         """Write the drafter and its optimizer's state to the new folder `folder`, on one rank."""
         save_drafter(self.model, folder)
-        state = self._adam.state[self._master] | {
-            "master": self._master,
+        state = self._optimizer.state | {
             "token_counts": torch.from_numpy(self._token_counts),
             "has_own_head": torch.tensor(self.model.has_own_head),
         }
@@ -103,17 +100,17 @@ class DrafterTrainer:
         # An update that fills at most half of `drafter_tokens` is trained on twice.
         passes = 2 if 2 * self._room >= self._config.drafter_tokens else 1
         (steps,) = world.maximum(passes * sum(map(len, batches)))
-        gradient = self._master.grad = torch.zeros_like(self._master)
+        gradient = torch.zeros_like(model.flat, dtype=torch.float32)
         for name, view in model.views(gradient):
             model.weights[name].main_grad = view  # type: ignore[attr-defined]
         totals = torch.zeros(passes, 3, device=world.device())
         backwards = (self._backwards(texts, batches, head, row) for row in totals)
         # A replica that runs out of batches still takes part in the others' steps.
-        for _ in islice(chain(*backwards, repeat(None)), steps):
-            self._step(gradient)
+        for done, _ in enumerate(islice(chain(*backwards, repeat(None)), steps)):
+            self._step(gradient, 1 - done / steps, totals[0])
         for weight in model.weights.values():
             del weight.main_grad  # type: ignore[attr-defined]
-        self._master.grad, self._recordings = None, []
+        self._recordings = []
         self._reset_if_not_finite()
         totals[0, 2] = totals[:, 2].sum()  # The other metrics are the first pass's.
         tokens, distance, failures = np.sum(world.gather(totals[0].tolist()), 0).tolist()
@@ -158,7 +155,7 @@ class DrafterTrainer:
         rank = groups.pp.rank() * groups.tp.size() + groups.tp.rank()
         total = sum(len(text.anchors) for text in texts)
         size = min(max(total // _STEPS, _MIN_BATCH_TOKENS), BATCH_TOKENS * ranks)
-        generator, batches = np.random.default_rng(self._steps), []
+        generator, batches = np.random.default_rng(int(self._optimizer.state["step"])), []
         for text in texts:
             steps = cdiv(len(text.anchors), size)
             parts = np.array_split(text.anchors, max(steps, 1) * ranks)[rank::ranks]
@@ -186,34 +183,19 @@ class DrafterTrainer:
                     totals[2] += 1
                 yield
 
-    def _step(self, gradient: Tensor) -> None:
-        """Apply the ranks' summed gradient, normalised so that no batch outweighs the others."""
+    def _step(self, gradient: Tensor, remaining: float, totals: Tensor) -> None:
+        """Apply the ranks' summed gradient, and zero it."""
         if world.size() > 1:
             dist.all_reduce(gradient)
-        gradient /= gradient.norm().clamp(min=1e-20)
-        rate = _RATE_TIMES_WIDTH / self.model.shape.hidden_size
-        rate *= _FINE_TUNING_FACTOR if self.model.has_own_head else 1
-        self._steps += 1
-        self._adam.param_groups[0]["lr"] = rate * min(self._steps / _WARMUP_STEPS, 1)
-        self._adam.step()
-        self.model.flat.copy_(self._master)
+        try:
+            self._optimizer.step(gradient, remaining)
+        except torch.OutOfMemoryError:
+            totals[2] += 1
         gradient.zero_()
 
-    def _start_optimizer(self) -> None:
-        master, self._steps = self._master, 0
-        self._adam = torch.optim.Adam([master], betas=(0.9, 0.95), eps=1e-12, fused=True)
-        # Adam would allocate these in its first step, and a checkpoint may come before that.
-        self._adam.state[master] = {
-            "step": master.new_zeros(()),
-            "exp_avg": torch.zeros_like(master),
-            "exp_avg_sq": torch.zeros_like(master),
-        }
-
     def _restore(self, saved: dict[str, Tensor]) -> None:
-        self._master.copy_(saved["master"])
-        for name, tensor in self._adam.state[self._master].items():
+        for name, tensor in self._optimizer.state.items():
             tensor.copy_(saved[name])
-        self._steps = int(saved["step"])
         self._token_counts = saved["token_counts"].numpy().copy()
         self.model.has_own_head = bool(saved["has_own_head"])
 
@@ -222,5 +204,4 @@ class DrafterTrainer:
         if world.maximum(not (model.flat.isfinite().all() and model.head.isfinite().all()))[0]:
             warn("The drafter's weights are not finite, so it starts again. No result changes.")
             model.initialize()
-            self._master.copy_(model.flat)
-            self._start_optimizer()
+            self._optimizer = DrafterOptimizer(model)

@@ -17,9 +17,9 @@ class DrafterMemory:
 
     @property
     def resident(self) -> float:
-        """Its weights, master weights, Adam's moments and RoPE table, and any embedding copy."""
+        """Its weights, master weights, momentum and RoPE table, and any embedding copy."""
         shape, policy = self.shape, self.sizes.architecture
-        weights = (BF16 + 3 * FP32) * shape.trained_elements + BF16 * shape.head_elements
+        weights = (BF16 + 2 * FP32) * shape.trained_elements + BF16 * shape.head_elements
         rope = shape.attention.rope
         table = FP32 * rope.max_positions * rope.dims * (rope != policy.attention.rope)
         copies_embedding = self.sizes.tp > 1 or self.stage > 0

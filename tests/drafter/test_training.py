@@ -1,4 +1,5 @@
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -111,12 +112,24 @@ def test_the_tokens_of_an_update_are_bounded_and_running_out_of_memory_only_warn
     assert "ran out of memory in 1 batches" in "".join(capsys.readouterr())
 
 
+def test_an_optimizer_step_that_runs_out_of_memory_only_warns(monkeypatch, capsys):
+    monkeypatch.setattr(torch.optim.Muon, "step", Mock(side_effect=torch.OutOfMemoryError))
+    config, rollouts = tiny_config(LEARNED), [Rollout([1, 2], [3, 4, 5, 6])]
+    trainer = DrafterTrainer.open(policy_for(config), config.rollout, find_model(config.model))
+    before = trainer.model.flat.clone()
+    with trainer.recording(rollouts):
+        score(trainer.model.policy, rollouts, 1.0, micro_batch_tokens=14)
+    trainer.learn()
+    assert torch.equal(trainer.model.flat, before)
+    assert "ran out of memory in 2 batches" in "".join(capsys.readouterr())
+
+
 def test_the_plan_counts_the_drafters_weights_optimizer_and_cache():
     config, plain = tiny_config(LEARNED), tiny_config()
     source = find_model(config.model)
     trainer = DrafterTrainer.open(policy := policy_for(config), config.rollout, source)
-    ((master, adam),) = trainer._adam.state.items()
-    held = (trainer.model.flat, master, adam["exp_avg"], adam["exp_avg_sq"])
+    state = trainer._optimizer.state
+    held = (trainer.model.flat, state["master"], state["momentum"])
     head = trainer.model.head[: source.architecture.vocab_size]
     (ours,), (theirs,) = (stages_of(source.architecture, c, 1, True) for c in (config, plain))
     assert ours.resident == theirs.resident | {"drafter": sum(x.nbytes for x in (*held, head))}
