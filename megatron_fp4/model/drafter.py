@@ -6,7 +6,6 @@ forward comes in parts, since the sampler attends to a paged cache and the train
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_fp4.families.drafter import DrafterShape
@@ -113,7 +112,7 @@ class DraftModel:
         tokens: [tokens] int64, the token that follows each of the `positions`.
         """
         shape, weights, attention = self.shape, self.weights, self.shape.attention
-        embedded = self._norm(F.embedding(tokens, self._embedding.detach()), "token_norm")
+        embedded = self._norm(self._embedding.detach()[tokens], "token_norm")
         normed = self._norm(hidden, "hidden_norm")
         qkv = linear(torch.cat((embedded, normed), 1), weights["qkv"])
         qkv = qkv.view(len(qkv), attention.kv_heads, -1, attention.head_dim)

@@ -148,7 +148,7 @@ def run_exchange(tokens):
         targets = unpack_tokens(message, x, 8, range(16), routes.counts).targets
     copy_to_rows(zeros(tokens, 2048), ids, tokens)
     weights = empty_weights((2, 2048, 768), CPU, fp4_activations=True)
-    for mean_rows in (8, 200):
+    for mean_rows in (8, 16, 200):
         grouping = group_by_expert(ids, 2, tokens, 2 * mean_rows, targets)
         grouped_gemm(
             quantize(zeros(tokens, 768)), weights, grouping, scatter=True, follows_gemm=True
@@ -176,6 +176,7 @@ def run_dense(tokens):
         (tokens // 256, tokens // 32, tokens // 8, tokens), (128, 2048, 5120)
     ):
         logits = linear(x[:rows].detach(), zeros(columns, 2048), torch.float32)
+    linear(x[: tokens // 32].detach(), zeros(12288, 2048), torch.float32)
     index, values = zeros(tokens, dtype=torch.int64), zeros(tokens, dtype=torch.float32)
     for padding in (None, index.bool()):
         route(logits[:, :128].contiguous(), 8, True, padding)

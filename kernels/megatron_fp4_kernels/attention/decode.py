@@ -23,8 +23,9 @@ from .jobs import JOB_HEADER
 from .sequences import Sequences
 from .softmax import EMPTY_MAX, accumulate_block, empty_state, merge_segment
 
-# The segments that the merge kernel loads at a time, and its warps. Few rows leave room for more.
-_MERGE_TILE, _FEW_ROWS_MERGE_TILE, _FEW_ROWS = (8, 1), (12, 4), 256
+# The most heads of one program of the merge kernel, and the segments that it loads at a time. With
+# many rows, starting a program for each would take longer than the merge itself.
+_MERGE_TILE, _FEW_ROWS_MERGE_TILE, _FEW_ROWS = (4, 8), (1, 12), 256
 # Without a higher register limit, ptxas would issue the merge's loads a few at a time.
 _MERGE_REGISTERS = 128
 PROGRAMS_PER_SM = 2
@@ -99,10 +100,11 @@ def decode_attention(
     statistics = qkv.new_empty(tokens, heads, segments, 2, dtype=torch.float32)
     attend(qkv, sequences, scale, cache, Partials(accs, statistics))
     out = qkv.new_empty(tokens, kv_heads, group_heads - 2, head_dim)
-    batch, warps = _FEW_ROWS_MERGE_TILE if tokens * heads <= _FEW_ROWS else _MERGE_TILE
-    _merge_segments[(tokens, heads)](
+    max_heads, batch = _FEW_ROWS_MERGE_TILE if tokens * heads <= _FEW_ROWS else _MERGE_TILE
+    rows = math.gcd(heads, max_heads)
+    _merge_segments[(tokens, heads // rows)](
         accs, statistics, sequences.kv_lengths, out, query_length, segments, head_dim, KEY_SEGMENT,
-        batch, num_warps=warps, maxnreg=_MERGE_REGISTERS, enable_fp_fusion=False, launch_pdl=True,
+        rows, batch, num_warps=4, maxnreg=_MERGE_REGISTERS, enable_fp_fusion=False, launch_pdl=True,
     )  # fmt: skip
     return out
 
@@ -215,13 +217,14 @@ def _attend_segments(
 def _merge_segments(
     accs: tl.tensor, statistics: tl.tensor, kv_lengths: tl.tensor, out: tl.tensor,
     query_length: tl.int32, segments: tl.int32, D: tl.constexpr, SEGMENT: tl.constexpr,
-    BATCH: tl.constexpr,
+    ROWS: tl.constexpr, BATCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge one row's segments in ascending order, normalise, and round once to BF16."""
-    row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
+    """For ROWS heads of a token, merge the segments in ascending order and round once to BF16."""
+    program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    row = program * ROWS + tl.arange(0, ROWS)
     position, d = _position(kv_lengths, tl.program_id(0), query_length), tl.arange(0, D)[None, :]
     await_inputs()
-    merged = empty_state(1, D)
+    merged = empty_state(ROWS, D)
     for base in range(0, tl.cdiv(position + 1, SEGMENT), BATCH):
         states = ()  # type: tuple[tuple[tl.tensor, ...], ...]
         for offset in tl.static_range(BATCH):

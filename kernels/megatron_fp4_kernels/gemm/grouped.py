@@ -4,9 +4,6 @@ This module chooses the kernel. All kernels for BF16 tensor cores give the same 
 may depend on the number of rows.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -68,21 +65,18 @@ def grouped_gemm(
     if grouping.rows == 0:
         return out
     tiles = tuning(out.device)
-    # Hopper's own kernels, by the rows in a tile. At other heights the portable kernels are faster.
-    hopper_kernels: dict[int, Callable[..., None]] = {
-        16: partial(few_rows_gemm, follows_gemm=follows_gemm),
-        64: hopper_gemm,
-        TILED_ROWS: hopper_gemm,
-    }
-    hopper_kernel = hopper_kernels.get(grouping.tile_rows)
     if uses_reference(out):
         _reference(*_operand(x), *_operand(weights), grouping, index, out)
     elif isinstance(weights, RowMajorWeights) and isinstance(x, Quantized):
         assert grouping.tiles is not None
         native_gemm(x, weights, out, tiles.native_fp4[grouping.tile_rows], grouping.tiles, index)
-    elif hopper_kernel and isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
+    elif isinstance(weights, ShiftMaskWeights) and is_hopper(out.device):
         values, row_scales = _operand(x)
-        hopper_kernel(values, weights, out, grouping, index, row_scales, targets)
+        arguments = (values, weights, out, grouping, index, row_scales, targets)
+        if grouping.tile_rows == 16:
+            few_rows_gemm(*arguments, follows_gemm=follows_gemm)
+        else:
+            hopper_gemm(*arguments)
         return out
     elif grouping.tile_rows == TILED_ROWS:
         # With many rows an expert, unpacking the weights once is faster than once for each tile.

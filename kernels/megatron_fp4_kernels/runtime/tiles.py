@@ -17,6 +17,7 @@ TILED_ROWS = 128
 STREAMED_ROWS = (16, 32, 64)
 # Up to this many row tiles cannot fill the GPU, so they use narrower tiles and a deeper pipeline.
 SPARSE_TILES = 16
+_HOPPER_SMS = 132
 
 
 class Tile(NamedTuple):
@@ -32,14 +33,19 @@ class Tile(NamedTuple):
     def launch(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
+    def is_one_wave(self, rows: int, columns: int) -> bool:
+        """Return whether an output of this size has tiles, but no more than a Hopper has SMs."""
+        return 0 < cdiv(rows, self.rows) * cdiv(columns, self.columns) <= _HOPPER_SMS
+
 
 @dataclass
 class Tuning:
     """The tiles for one class of GPU.
 
     Grouped GEMMs have a tile for each tile height. `dense` lists (max rows, max columns, tile): a
-    dense GEMM takes the first entry that fits it, or the tiled kernel if none does. In attention's
-    forward each warp must own whole rows, so `prefill` has 16 rows a warp.
+    dense GEMM takes the first entry that fits it. Failing that, it takes `one_wave` if each SM gets
+    at most one such tile, and else the tiled kernel. In attention's forward each warp must own
+    whole rows, so `prefill` has 16 rows a warp.
     """
 
     streamed_fp4: dict[int, Tile]
@@ -47,6 +53,7 @@ class Tuning:
     streamed_bf16: dict[int, Tile]
     native_fp4: dict[int, Tile]
     dense: list[tuple[int, int, Tile]]
+    one_wave: Tile | None
     tiled: Tile
     weight_gradient: Tile
     fp8_weight_gradient: Tile
@@ -65,7 +72,8 @@ class Tuning:
         return self.sparse_fp4 if is_sparse else self.streamed_fp4[rows]
 
     def dense_tile(self, rows: int, columns: int) -> Tile | None:
-        return next((t for m, n, t in self.dense if rows <= m and columns <= n), None)
+        last = self.one_wave if self.one_wave and self.one_wave.is_one_wave(rows, columns) else None
+        return next((t for m, n, t in self.dense if rows <= m and columns <= n), last)
 
 
 _ANY = 1 << 62
@@ -90,8 +98,8 @@ LARGE_SHARED_MEMORY = Tuning(
         (64, 2048, Tile(32, 64, 128, 4, 8)),
         (64, _ANY, Tile(64, 64, 128, 4, 4)),
         (512, 2048, Tile(64, 64, 64, 4, 6)),
-        (512, 8192, Tile(128, 128, 64, 8, 6)),
     ],
+    one_wave=Tile(128, 128, 64, 8, 6),
     tiled=Tile(TILED_ROWS, 256, 64, 8, 3),
     weight_gradient=Tile(128, 256, 64, 8, 5),
     fp8_weight_gradient=Tile(128, 256, 128, 8, 4),
@@ -111,6 +119,7 @@ SMALL_SHARED_MEMORY = Tuning(
     streamed_bf16={rows: Tile(rows, 64, 64, 4, 4) for rows in STREAMED_ROWS},
     native_fp4=_NATIVE,
     dense=[(64, _ANY, Tile(16, 32, 128, 2, 4)), (_ANY, 256, Tile(64, 32, 64, 4, 4))],
+    one_wave=None,
     tiled=Tile(TILED_ROWS, 128, 32, 8, 3),
     weight_gradient=Tile(128, 128, 32, 8, 3),
     fp8_weight_gradient=Tile(128, 128, 64, 8, 3),
@@ -158,21 +167,24 @@ _HOPPER_DENSE = (
     Tile(64, 64, 128, 4, 7),
     Tile(128, 64, 64, 4, 9),
 )
-_HOPPER_SMS, _HOPPER_DENSE_ROWS = 132, 1024
+_HOPPER_DENSE_ROWS, _HOPPER_WIDE_ROWS = 1024, 64
 
 
 def hopper_dense_tile(rows: int, columns: int) -> Tile | None:
     """Return the shortest tile at which Hopper's dense GEMM has at most one program for each SM.
 
-    None means that the output is too large for that kernel.
+    For few rows and a wider matrix, such as the LM head, the tile has so few stages that several
+    programs share an SM. None means that the output is too large for that kernel.
     """
     if rows > _HOPPER_DENSE_ROWS:
         return None
     # Each tile of rows reads all the weights. That is cheap only for a small matrix, the router's.
     least = min(rows, 32) if columns > 256 else 0
     for tile in _HOPPER_DENSE:
-        if tile.rows >= least and 0 < cdiv(rows, tile.rows) * cdiv(columns, 64) <= _HOPPER_SMS:
+        if tile.rows >= least and tile.is_one_wave(rows, columns):
             return tile
+    if 0 < rows <= _HOPPER_WIDE_ROWS:
+        return Tile(max(next_power_of_2(rows), 8), 64, 128, 4, 3)
     return None
 
 

@@ -18,6 +18,7 @@ from ..rowwise.bias import add_bias
 from ..rowwise.residual import add_residual
 from ..rowwise.rms_norm import rms_norm
 from ..rowwise.shared_gate import add_gated
+from ..runtime.sizes import cdiv
 from ..vocabulary.logprobs import CHUNK, empty_logit_gradient, logit_gradient, token_logprobs
 from ..vocabulary.ngrams import CONTEXT, add_ngrams, guess_tokens
 from ..vocabulary.sampling import sample
@@ -32,6 +33,7 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
     x = randn(rows, shape.hidden)
     gain = randn(shape.hidden)
     weight = randn(4 * rows, shape.hidden)
+    head = weight.repeat(2, 1)  # So wide that few rows take other tiles.
     logits = randn(rows, 2 * CHUNK).float()
     grad = randn(rows, 2).float()
     index = torch.arange(rows, device=inputs.device)
@@ -62,6 +64,7 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
         return sample(logits[:count], index[:count], index[:count], _SCALE, _VOCABULARY)
 
     yield Forward("linear", lambda n: linear(x[:n], weight, torch.float32), rows)
+    yield Forward("LM head", lambda n: linear(x[:n], head, torch.float32), cdiv(rows, 8))
     yield Backward("linear's FP8 backward", fp8_backward)
     yield Forward("RMSNorm", lambda n: norm(x[:n], gain), rows)
     yield Backward("RMSNorm's backward", lambda: gradients(norm, weight[:rows], x, gain))

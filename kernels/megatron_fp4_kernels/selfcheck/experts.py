@@ -47,7 +47,8 @@ def expert_cases(hidden: int, width: int, inputs: Inputs) -> Iterator[Case]:
     activation, activation_grad = randn(2, rows, width)
     route_weights = randn(rows, 2).float()
     index = torch.arange(rows, device=device)
-    ids = (index[:, None] % _EXPERTS).int()
+    # The experts get 8, 4, 3 and 1 of every 16 rows, so that the GEMMs meet tiles of every height.
+    ids = torch.bucketize(index[:, None] % 16, index.new_tensor((7, 11, 14)), out_int32=True)
     positions = torch.stack((index, index // 2), 1).int()
 
     @functools.cache

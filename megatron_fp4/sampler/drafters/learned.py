@@ -78,7 +78,7 @@ class LearnedDrafter:
     ) -> Guesses:
         """Guess as many tokens for each row of `state` as `ngrams` [rows, count] int64 has."""
         slots, positions = state_slots.long(), state.positions + 1
-        hidden, normed = self._outputs.index_select(1, slots)
+        hidden, normed = self._outputs[:, slots]
         chain = [self._pick(normed, state.seeds, positions, temperature)]
         for _ in range(1, ngrams.shape[1]):
             hidden, normed = self._extend(state, hidden, chain[-1])

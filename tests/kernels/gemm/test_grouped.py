@@ -91,9 +91,9 @@ def test_grouped_gemm_gives_the_same_bits_at_every_tile_height_and_matches_float
     for mean_rows in (8, 16, 32, 200) if GPU else (8, 32, 200):
         grouping = grouping_for(ids, mean_rows)
         outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:valid_rows])
-    if GPU:  # Hopper uses its own kernels for most tiles, so run the portable ones too.
+    if GPU:  # Hopper uses its own kernels for packed weights, so run the portable ones too.
         monkeypatch.setattr("megatron_fp4_kernels.gemm.grouped.is_hopper", lambda device: False)
-        for mean_rows in (8, 32, 200):
+        for mean_rows in (8, 16, 32, 200):
             grouping = grouping_for(ids, mean_rows)
             outputs.append(grouped_gemm(x, weights, grouping, gather=gather)[:valid_rows])
     expected = per_expert(x64[grouping.tokens] if gather else x64, weights64.mT)
@@ -106,7 +106,7 @@ def test_scatter_moves_rows_to_their_targets_without_changing_bits(path, recipe)
     ids, (columns, depth) = ragged_ids(), SHAPES[-1]
     x, weights, *_ = operands(recipe, randn(ids.numel(), depth), randn(len(COUNTS), columns, depth))
     targets = torch.randperm(ids.numel(), dtype=torch.int32).view_as(ids).to(DEVICE)
-    for mean_rows in (8, 32, 200) if GPU else (32, 200):
+    for mean_rows in (8, 16, 32, 200) if GPU else (32, 200):
         grouping = group_by_expert(ids, len(COUNTS), None, mean_rows * len(COUNTS), targets)
         plain, scattered = (grouped_gemm(x, weights, grouping, scatter=s) for s in (False, True))
         assert torch.equal(scattered[targets[ids >= 0]], plain[grouping.positions[ids >= 0]])

@@ -17,7 +17,7 @@ from tests.support.numbers import (
     relative_error,
 )
 
-SHAPES = [(6, 48), (272, 80)] + [(5120, 2048), (2048, 4096), (128, 2048)] * GPU
+SHAPES = [(6, 48), (272, 80)] + [(5120, 2048), (2048, 4096), (128, 2048), (12288, 2048)] * GPU
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -27,7 +27,7 @@ def test_linear_gives_a_row_the_same_bits_at_any_batch_size(path, columns, depth
     full_batch = linear(x, weight, dtype)
     tolerance = BF16_ROUNDING / 2 if dtype == torch.bfloat16 else 1e-5
     assert relative_error(full_batch, x.double() @ weight.double().T) < tolerance
-    for rows in (1, 12, 17, 64, 128, 300):
+    for rows in (1, 12, 17, 64, 128, 300, 768):
         assert torch.equal(linear(x[-rows:], weight, dtype), full_batch[-rows:])
 
 
