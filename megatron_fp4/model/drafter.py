@@ -16,6 +16,7 @@ from megatron_fp4.seeds import derive_seed
 from megatron_fp4_kernels.attention import CacheWrite
 from megatron_fp4_kernels.gemm.linear import linear, linear_forward
 from megatron_fp4_kernels.moe.dense import dense_swiglu
+from megatron_fp4_kernels.rowwise.residual import add_residual
 from megatron_fp4_kernels.rowwise.rms_norm import rms_norm
 from megatron_fp4_kernels.rowwise.rope import rope, rope_table
 from megatron_fp4_kernels.runtime.sizes import VOCABULARY_CHUNK, round_up
@@ -136,9 +137,9 @@ class DraftModel:
         heads: [tokens, KV heads, q_heads_per_kv, D] BF16, the attention's output.
         """
         weights = self.weights
-        x = residual + linear(heads.flatten(1), weights["proj"])
+        x = add_residual(residual, linear(heads.flatten(1), weights["proj"]), 1.0)
         gate_up = linear(self._norm(x, "mlp_norm"), weights["gate_up"])
-        x = x + linear(dense_swiglu(gate_up), weights["down"])
+        x = add_residual(x, linear(dense_swiglu(gate_up), weights["down"]), 1.0)
         normed = self._norm(x, "final_norm")
         return normed if self.shape.config.get("norm_output") else x, normed
 

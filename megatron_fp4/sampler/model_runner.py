@@ -84,7 +84,7 @@ class ModelRunner:
             yield
             counts.graph_replays = self._graphs.replays
             if self._learned is not None:
-                counts.learned_hits, counts.ngram_hits = self._learned.hits.tolist()
+                counts.learned_hits, counts.ngram_hits = self._learned.hits()
         finally:
             self.cache.free()
 
@@ -183,8 +183,8 @@ class ModelRunner:
             guesses = self._drafter.guess(*history, max(shape.drafts, 1))
         state_slots, learned = buffers.state_slots[:rows], self._learned
         if learned is not None:
-            sources = learned.guess(state, state_slots, guesses, self._settings.temperature)
-            guesses, written = sources.drafts, state.written.clone()
+            temperature = self._settings.temperature
+            guesses, sources = learned.guess(state, state_slots, guesses, temperature)
         max_positions = self.policy.architecture.max_positions
         inputs = start_step(
             state, guesses, tokens_per_row, PAGE_TOKENS, self._limits.padding_page, max_positions
@@ -210,8 +210,7 @@ class ModelRunner:
         by_row = tokens.view(rows, tokens_per_row), logprobs.view(rows, tokens_per_row)
         finish_step(state, guesses, *by_row, buffers.is_stop, self._overflow)
         if learned is not None:
-            accepted = state.written - written
-            learned.read_decode(context, state.page_table, sources, by_row[0], accepted)
+            learned.read_decode(context, state, sources, by_row[0])
 
     def _empty_taps(self) -> dict[int, Tensor | None] | None:
         return dict.fromkeys(self._learned.model.shape.taps) if self._learned else None

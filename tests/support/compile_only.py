@@ -26,6 +26,7 @@ from megatron_fp4_kernels.attention import (
     paged_attention,
 )
 from megatron_fp4_kernels.attention import launch as attention_launch
+from megatron_fp4_kernels.decoding.guesses import Guesses, Scores, choose_drafts, score_guesses
 from megatron_fp4_kernels.decoding.steps import DecodeState, finish_step, start_step
 from megatron_fp4_kernels.formats.fp8 import to_fp8
 from megatron_fp4_kernels.formats.quantize import dequantize, quantize
@@ -160,6 +161,9 @@ def run_decode_step(rows):
     state = DecodeState(*[ids] * 5, zeros(rows, rows, dtype=torch.int32), ids, logprobs, ids)
     start_step(state, ids, rows % 4 + 1, 64, rows, rows)
     finish_step(state, ids, ids[:, rows % 4 :].clone(), logprobs, ids.bool(), ids.int())
+    guesses, scores = Guesses(ids, ids), Scores(logprobs, ids)
+    choose_drafts(guesses, logprobs, ids)
+    score_guesses(guesses, scores, ids.int(), ids[:, rows % 4 :].clone(), ids.int(), ids)
 
 
 def run_dense(tokens):

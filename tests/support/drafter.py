@@ -94,11 +94,11 @@ def sampled_guesses(*settings):
     def record(guess, state, slots, ngrams, temperature):
         chain = []
         with observed(model, "logits", lambda output, _: chain.append(output[:, :8])):
-            guesses = guess(state, slots, torch.full_like(ngrams, -1), temperature)
+            drafts, guesses = guess(state, slots, torch.full_like(ngrams, -1), temperature)
         rows = state.seeds.masked_fill(state.written >= state.budgets, len(requests))
-        found[rows, state.positions, : len(chain)] = guesses.drafts
+        found[rows, state.positions, : len(chain)] = drafts
         logits[rows, state.positions, : len(chain)] = torch.stack(chain, 1)
-        return guesses
+        return drafts, guesses
 
     roomy = Sampler(policy, config.rollout, (), draft_model=model)
     with roomy.running(Capacity(1, 1), config.rollout):

@@ -25,8 +25,8 @@ def sample(
 
     logits: [rows, V] FP32.
     seeds, positions: [rows] int64.
-    token_ids: [vocabulary] int64, for logits of only some tokens. Each column then gets the noise
-        of its token, and the result is still a column.
+    token_ids: [vocabulary] int64, each column's token, if `logits` has only some tokens. A column
+        gets the noise of its token.
 
     Returns [rows] int64. The token is the argmax of logit plus Gumbel noise, so no reduction order
     can change it.
@@ -36,14 +36,15 @@ def sample(
         ids = np.arange(vocabulary) if token_ids is None else token_ids.cpu().numpy()
         bits = mix_on_host(keys[:, None], ids) >> np.uint64(32)
         noise = torch.from_numpy(np.log(-np.log1p(-(bits + 0.5) / 2**32))).to(logits.device)
-        return (logits[:, :vocabulary].double() * scale - noise).argmax(1)
+        columns = (logits[:, :vocabulary].double() * scale - noise).argmax(1)
+        return columns if token_ids is None else token_ids[columns]
     parts = cdiv(vocabulary, _TILE)
     best = logits.new_empty(len(logits), parts, dtype=torch.int64)
     _sample[(len(logits), parts)](
         logits, seeds, positions, token_ids, best, scale, vocabulary, logits.shape[1], _TILE,
         num_warps=8,
     )  # fmt: skip
-    return ~best.amax(1) & 0xFFFFFFFF
+    return best.amin(1) & 0xFFFFFFFF
 
 
 def truncate(logits: Tensor, scale: float, vocabulary: int, top_k: int, top_p: float) -> Tensor:
@@ -64,21 +65,21 @@ def _sample(
     best: tl.tensor, scale: tl.float32, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     key = mix(tl.load(seeds + row), tl.load(positions + row))
-    counter = token
+    token = column
     if token_ids is not None:
-        counter = tl.load(token_ids + token, token < VOCABULARY, 0).to(tl.int32)
-    uniform = ((mix(key, counter) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32
+        token = tl.load(token_ids + column, column < VOCABULARY, 0).to(tl.int32)
+    uniform = ((mix(key, token) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32
     # A rare token wins when `uniform` is tiny, where 1 - uniform would lose its precision. So
     # -log(1 - uniform) is computed from its series there.
     series = uniform * (1 + uniform * (0.5 + uniform * 0.33333334))
     exponential = tl.where(uniform < 2.0**-6, series, -tl.log(1 - uniform))
-    logit = tl.load(logits + row * WIDTH + token, token < WIDTH, 0.0)
+    logit = tl.load(logits + row * WIDTH + column, column < WIDTH, 0.0)
     bits = (logit * scale - tl.log(exponential)).to(tl.int32, bitcast=True)
-    # With the score in the high bits and the inverted id in the low bits, one integer maximum
+    # With the inverted score in the high bits and the id in the low bits, one integer minimum
     # finds the best token, and the lowest id wins a tie.
-    ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 32
-    packed = ordered | (~token).to(tl.uint32, bitcast=True).to(tl.int64)
-    winner = tl.max(tl.where(token < VOCABULARY, packed, -0x7FFFFFFFFFFFFFFF))
+    ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+    packed = (~ordered).to(tl.int64) << 32 | token.to(tl.int64)
+    winner = tl.min(tl.where(column < VOCABULARY, packed, 0x7FFFFFFFFFFFFFFF))
     tl.store(best + row * tl.num_programs(1) + tl.program_id(1), winner)

@@ -8,8 +8,6 @@ sequence's last accepted position is kept, and the next step's chain of guesses 
 Nothing in a decode step waits for the host, so a CUDA graph captures all of it.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -24,21 +22,9 @@ from megatron_fp4.sampler.cache import Cache
 from megatron_fp4.sampler.capacity import Limits
 from megatron_fp4.sampler.decode_buffers import AttentionJobs
 from megatron_fp4_kernels.attention import CacheWrite, PagedCache, Sequences, paged_attention
+from megatron_fp4_kernels.decoding.guesses import Guesses, Scores, choose_drafts, score_guesses
 from megatron_fp4_kernels.decoding.steps import DecodeState, start_step
 from megatron_fp4_kernels.vocabulary.sampling import sample
-
-# A sequence's `lead` is multiplied by this at each step, so about its last ten steps count.
-_LEAD_DECAY = 0.9
-
-
-class Guesses(NamedTuple):
-    """A decode step's drafts, [rows, count], and each source's first guess, [rows, 2]. All int64.
-
-    The sources are the learned drafter and the n-grams, in that order.
-    """
-
-    drafts: Tensor
-    firsts: Tensor
 
 
 class LearnedDrafter:
@@ -46,8 +32,6 @@ class LearnedDrafter:
 
     A sequence takes the n-grams' guesses instead while those have lately been right more often in
     it, as in copied text.
-
-    hits: [2] int64, the rollout's decode steps in which each source's first guess was right.
     """
 
     def __init__(self, model: DraftModel, limits: Limits, cache: Cache) -> None:
@@ -60,14 +44,18 @@ class LearnedDrafter:
         # These have a row for each state slot, and a last one to which padding writes.
         slots = limits.sequences + 1
         self._outputs = model.flat.new_zeros(2, slots, model.shape.hidden_size)
-        self._lead = torch.zeros(slots, device=device)
+        hits = torch.zeros(slots, 2, dtype=torch.int64, device=device)
+        self._scores = Scores(torch.zeros(slots, device=device), hits)
         self._arange = torch.arange(slots, device=device)
-        self.hits = torch.zeros(2, dtype=torch.int64, device=device)
 
     def reset(self) -> None:
         """Start a new rollout."""
-        self._lead.zero_()
-        self.hits.zero_()
+        for tensor in self._scores:
+            tensor.zero_()
+
+    def hits(self) -> list[int]:
+        """Return the decode steps in which our first guess was right, and the n-grams'."""
+        return self._scores.hits.sum(0).tolist()
 
     def load(self, batch: DecodeBatch) -> None:
         """Plan the attention of a multi-step decode, which has one query for each sequence."""
@@ -75,8 +63,8 @@ class LearnedDrafter:
 
     def guess(
         self, state: DecodeState, state_slots: Tensor, ngrams: Tensor, temperature: float
-    ) -> Guesses:
-        """Guess as many tokens for each row of `state` as `ngrams` [rows, count] int64 has."""
+    ) -> tuple[Tensor, Guesses]:
+        """Return the drafts, in the shape of `ngrams` [rows, count] int64, and their sources."""
         slots, positions = state_slots.long(), state.positions + 1
         hidden, normed = self._outputs[:, slots]
         chain = [self._pick(normed, state.seeds, positions, temperature)]
@@ -84,15 +72,15 @@ class LearnedDrafter:
             hidden, normed = self._extend(state, hidden, chain[-1])
             state, positions = state._replace(positions=positions), positions + 1
             chain.append(self._pick(normed, state.seeds, positions, temperature))
-        prefers_ngrams = (self._lead[slots] > 0) & (ngrams[:, 0] >= 0)
-        drafts = torch.where(prefers_ngrams[:, None], ngrams, torch.stack(chain, 1))
+        guesses = Guesses(torch.stack(chain, 1), ngrams.contiguous())
+        drafts = choose_drafts(guesses, self._scores.lead, slots)
         # The ranks compute the same guesses. But one that differed would corrupt the forward, so
         # the policy does not rely on that.
         groups = self.model.policy.pg_collection
         for group in (groups.tp, groups.pp):
             if group.size() > 1:
                 dist.broadcast(drafts, group=group, group_src=0)
-        return Guesses(drafts, torch.stack((chain[0], ngrams[:, 0]), 1))
+        return drafts, guesses
 
     def read_prefill(
         self, context: ForwardContext, page_table: Tensor, following: Tensor, last_rows: Tensor
@@ -110,36 +98,25 @@ class LearnedDrafter:
         self._outputs.index_copy_(1, context.cache.state_slots.long(), torch.stack(outputs))
 
     def read_decode(
-        self,
-        context: ForwardContext,
-        page_table: Tensor,
-        guesses: Guesses,
-        sampled: Tensor,
-        accepted: Tensor,
+        self, context: ForwardContext, state: DecodeState, guesses: Guesses, sampled: Tensor
     ) -> None:
-        """Catch up with the decode step that ran in `context`.
+        """Catch up with the decode step that ran in `context`, and has advanced `state`.
 
-        sampled: [rows, 1 + drafts] int64, of which each row kept its first `accepted` [rows].
+        sampled: [rows, 1 + drafts] int64, the token that was sampled after each of its inputs.
 
         The keys after a wrong draft are wrong too, and the next step overwrites them.
         """
         assert context.cache is not None and context.cache.state_slots is not None
-        (rows, tokens_per_row), is_idle = sampled.shape, accepted == 0
-        slots = context.cache.state_slots.long().masked_fill(is_idle, self._limits.sequences)
-        last_rows = (accepted - 1).clamp(min=0).add(self._arange[:rows], alpha=tokens_per_row)
-        cache = self._cache.drafter_layer(page_table)
+        state_slots, kv_lengths = context.cache.state_slots, context.sequences.kv_lengths
+        accepted = score_guesses(
+            guesses, self._scores, state_slots, sampled, kv_lengths, state.positions
+        )
+        cache = self._cache.drafter_layer(state.page_table)
         qkv, residual = self._cache_keys(context, cache, sampled.flatten())
-        kv_lengths = context.sequences.kv_lengths
-        if tokens_per_row > 1:
-            qkv, residual = qkv[last_rows], residual[last_rows]
-            kv_lengths = (kv_lengths + accepted - tokens_per_row).int().masked_fill_(is_idle, 0)
-        outputs = self._decode(qkv, residual, kv_lengths, cache)
-        self._outputs.index_copy_(1, slots, torch.stack(outputs))
-
-        hits = ((guesses.firsts == sampled[:, :1]) & ~is_idle[:, None]).long()
-        self.hits += hits.sum(0)
-        gain = (hits[:, 1] - hits[:, 0]) * (guesses.firsts[:, 1] >= 0)
-        self._lead.index_copy_(0, slots, gain + self._lead[slots] * _LEAD_DECAY)
+        if sampled.shape[1] > 1:
+            qkv, residual = qkv[accepted.last_rows], residual[accepted.last_rows]
+        outputs = self._decode(qkv, residual, accepted.kv_lengths, cache)
+        self._outputs.index_copy_(1, accepted.slots, torch.stack(outputs))
 
     def _cache_keys(
         self, context: ForwardContext, cache: PagedCache, following: Tensor
@@ -176,4 +153,4 @@ class LearnedDrafter:
         logits, ids = self.model.logits(normed), self.model.token_ids
         if temperature == 0:
             return ids[logits[:, : len(ids)].argmax(1)]
-        return ids[sample(logits, seeds, positions, 1 / temperature, len(ids), ids)]
+        return sample(logits, seeds, positions, 1 / temperature, len(ids), ids)

@@ -33,9 +33,7 @@ def test_the_logits_of_some_tokens_get_the_noise_of_those_tokens(path):
     keys = [torch.randint(bound, (6,)).to(DEVICE) for bound in (2**63 - 1, 999)]
     whole = logits.new_full((6, 900), -torch.inf).index_copy(1, ids, logits[:, :500])
     with using_path(path):
-        assert torch.equal(
-            ids[sample(logits, *keys, 1.5, 500, ids)], sample(whole, *keys, 1.5, 900)
-        )
+        assert torch.equal(sample(logits, *keys, 1.5, 500, ids), sample(whole, *keys, 1.5, 900))
 
 
 @pytest.mark.parametrize(
