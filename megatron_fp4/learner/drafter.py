@@ -184,7 +184,7 @@ class DrafterTrainer:
                 yield
 
     def _step(self, gradient: Tensor, remaining: float, totals: Tensor) -> None:
-        """Apply the ranks' summed gradient, and zero it."""
+        """Apply the ranks' summed gradient, and zero it. `totals[2]` counts OOM errors."""
         if world.size() > 1:
             dist.all_reduce(gradient)
         try:

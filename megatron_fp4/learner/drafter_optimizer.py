@@ -11,7 +11,9 @@ _MOMENTUM, _WEIGHT_DECAY = 0.8, 0.1
 
 
 class DrafterOptimizer:
-    """Holds the FP32 master weights of `model`, and steps them. A norm's gain is a one-row matrix.
+    """Holds the FP32 master weights of `model`, and updates them.
+
+    Muon takes only matrices, so a norm's gain is passed as a matrix of one row.
 
     state: what a checkpoint must hold. `master` and `momentum` are laid out as `model.flat`.
     """

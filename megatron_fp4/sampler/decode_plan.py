@@ -13,7 +13,8 @@ from megatron_fp4_kernels.runtime.sizes import next_power_of_2, round_up
 # long if at most _STEADY_SHARE of the sequences finished in the last one, and otherwise half.
 MIN_STEPS, MAX_STEPS = 32, 128
 _STEADY_SHARE = 1 / 16
-# Attention's work is divided as if every draft were right, which suits a longer decode less well.
+# Attention's jobs are planned for the KV lengths at which every draft is accepted. The longer a
+# decode is, the further the real lengths fall behind, and the less evenly the jobs fill the GPU.
 _MAX_STEPS_WITH_DRAFTS = 64
 
 
@@ -23,8 +24,8 @@ class DecodePlanner:
     The batch size is a multiple of `tp`, and at most `max_rows`. With `bucketed` it is one of a few
     sizes (1, 2, 3, 4, 6, 8, 12, ...), since each size needs a CUDA graph of its own.
 
-    only_ngrams: whether all drafts come from the n-gram table. It learns new tokens only between
-        decodes, so those with drafts then stay short.
+    only_ngrams: whether all drafts come from the n-gram table. That table is updated only
+        between decodes, so a decode with drafts is then limited to MIN_STEPS.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class DecodePlanner:
         return DecodeShape(steps, rows, drafts) if steps else DecodeShape(1, rows, 0)
 
     def observe(self, shape: DecodeShape, output: StepOutput, finished: int) -> None:
-        """Learn from a decode that has run, in which so many sequences `finished`."""
+        """Learn from a decode that has run. `finished` counts the sequences that ended in it."""
         is_steady = finished <= _STEADY_SHARE * len(output.counts)
         # The first decode had no response to draft from, so it cannot show that drafts do not pay.
         steps = 2 * shape.steps if is_steady and self._has_decoded else shape.steps // 2

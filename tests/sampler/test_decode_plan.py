@@ -32,5 +32,5 @@ def test_decodes_double_while_few_sequences_finish_and_halve_while_many_do():
 @pytest.mark.parametrize(
     ("only_ngrams", "expected"), [(True, [32] * 8), (False, [32, 32, 64, 64, 64, 32, 32, 32])]
 )
-def test_decodes_with_drafts_grow_only_if_the_ngram_table_need_not_keep_up(only_ngrams, expected):
+def test_decodes_with_drafts_have_32_steps_with_ngrams_alone_else_up_to_64(only_ngrams, expected):
     assert planned_steps(drafts=3, only_ngrams=only_ngrams) == expected

@@ -1,6 +1,6 @@
 """Choose between a learned drafter's guesses and the n-grams', and score both after the step.
 
-Each is one launch, because a decode step pays about two microseconds for every PyTorch operator.
+Each function is one launch, since a decode step pays about 2 µs for every PyTorch operator.
 """
 
 from typing import NamedTuple
@@ -13,23 +13,23 @@ from torch import Tensor
 from ..runtime.kernel_path import uses_reference
 from ..runtime.sizes import cdiv
 
-# A sequence's lead is multiplied by this at each step, so about its last ten steps count.
+# `Scores.lead` is multiplied by this at each step, so about a sequence's last ten steps count.
 _LEAD_DECAY = tl.constexpr(0.9)
 _TILE = 128
 
 
 class Guesses(NamedTuple):
-    """Each source's guesses in a decode step: [rows, count] int64, contiguous, with -1 for none."""
+    """Both drafters' guesses in a step. Each is [rows, count] int64, contiguous, -1 for none."""
 
     learned: Tensor
     ngrams: Tensor
 
 
 class Scores(NamedTuple):
-    """How both sources have done, for each state slot. Idle rows use the last slot.
+    """The accuracy of both drafters, by a sequence's state slot. The last slot is a dummy.
 
     lead: [slots] FP32, how much more often the n-grams' first guess has lately been right.
-    hits: [slots, 2] int64, the steps in which each source's first guess was right.
+    hits: [slots, 2] int64, the steps in which each drafter's first guess was right.
     """
 
     lead: Tensor

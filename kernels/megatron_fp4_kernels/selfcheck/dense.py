@@ -33,7 +33,8 @@ def dense_cases(shape: OperatorShape, inputs: Inputs) -> Iterator[Case]:
     x = randn(rows, shape.hidden)
     gain = randn(shape.hidden)
     weight = randn(4 * rows, shape.hidden)
-    head = weight.repeat(2, 1)  # So wide that few rows take other tiles.
+    # At a small batch, a matrix as wide as the LM head has GEMM tiles of its own.
+    head = weight.repeat(2, 1)
     logits = randn(rows, 2 * CHUNK).float()
     grad = randn(rows, 2).float()
     index = torch.arange(rows, device=inputs.device)

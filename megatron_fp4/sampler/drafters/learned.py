@@ -54,7 +54,7 @@ class LearnedDrafter:
             tensor.zero_()
 
     def hits(self) -> list[int]:
-        """Return the decode steps in which our first guess was right, and the n-grams'."""
+        """Return how often the first guess was right: the learned drafter's, and the n-grams'."""
         return self._scores.hits.sum(0).tolist()
 
     def load(self, batch: DecodeBatch) -> None:
@@ -64,7 +64,7 @@ class LearnedDrafter:
     def guess(
         self, state: DecodeState, state_slots: Tensor, ngrams: Tensor, temperature: float
     ) -> tuple[Tensor, Guesses]:
-        """Return the drafts, in the shape of `ngrams` [rows, count] int64, and their sources."""
+        """Return the chosen drafts, shaped as `ngrams` [rows, count] int64, and all guesses."""
         slots, positions = state_slots.long(), state.positions + 1
         hidden, normed = self._outputs[:, slots]
         chain = [self._pick(normed, state.seeds, positions, temperature)]
