@@ -10,13 +10,16 @@ _BLOCK_ITEMS = 64
 
 
 class CompressedList[T]:
-    """A read-only list of pickled LZ4 blocks. Each read decompresses a block and returns a copy."""
+    """A read-only list in LZ4 blocks. Each read decompresses a block and returns a copy.
+
+    The items are pickled one by one, so that a read builds the objects of its own item alone.
+    """
 
     def __init__(self, items: Iterable[T]) -> None:
         self._codec = pa.Codec("lz4_raw")
         self._blocks: list[tuple[bytes, int]] = []
         self._length = 0
-        for block in batched(items, _BLOCK_ITEMS):
+        for block in batched(map(pickle.dumps, items), _BLOCK_ITEMS):
             pickled = pickle.dumps(block)
             self._blocks.append((self._codec.compress(pickled, asbytes=True), len(pickled)))
             self._length += len(block)
@@ -25,11 +28,12 @@ class CompressedList[T]:
         return self._length
 
     def __iter__(self) -> Iterator[T]:
-        return (item for block in range(len(self._blocks)) for item in self._decompress(block))
+        for block in range(len(self._blocks)):
+            yield from map(pickle.loads, self._decompress(block))
 
     def __getitem__(self, index: int) -> T:
         block, offset = divmod(range(self._length)[index], _BLOCK_ITEMS)
-        return self._decompress(block)[offset]
+        return pickle.loads(self._decompress(block)[offset])
 
-    def _decompress(self, block: int) -> tuple[T, ...]:
+    def _decompress(self, block: int) -> tuple[bytes, ...]:
         return pickle.loads(self._codec.decompress(*self._blocks[block]))
