@@ -1,4 +1,6 @@
 import os
+import shutil
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -21,3 +23,23 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def publish(monkeypatch, tmp_path):
+    """Return a function that puts a folder on a mock hub, under any name, and returns its cache."""
+
+    def publish(folder):
+        cache = tmp_path / "cache"
+
+        def snapshot_download(name, allow_patterns):
+            cache.mkdir(exist_ok=True)
+            for file in folder.iterdir():
+                if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                    shutil.copy(file, cache)
+            return str(cache)
+
+        monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+        return cache
+
+    return publish

@@ -39,16 +39,9 @@ class DrafterShape:
     norm_eps: float
 
     @classmethod
-    def of(cls, setting: str, policy: Architecture) -> Self:
-        """Return the shape that `rollout.drafter` names: a new drafter's, or a folder's."""
-        if setting == "learned":
-            return cls.from_config(_new_config(policy), policy)
-        if not (folder := Path(setting).expanduser()).is_dir():
-            raise UserError(
-                f"rollout.drafter={setting} is not a folder. Give ngram, learned, or the folder of "
-                "an EAGLE-3 drafter. With learned, a run goes on with its checkpoint's drafter."
-            )
-        return cls.read(folder, policy)
+    def new(cls, policy: Architecture) -> Self:
+        """Return the shape of a drafter that starts from random weights."""
+        return cls.from_config(_new_config(policy), policy)
 
     @classmethod
     def read(cls, folder: Path, policy: Architecture) -> Self:

@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from megatron_fp4.errors import UserError
@@ -11,6 +12,26 @@ from megatron_fp4.errors import UserError
 type Download[T] = tuple[list[Path], T]
 # The patterns of a model's config and tokenizer files.
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+WEIGHT_FILES = "model*.safetensors"
+
+
+def is_hub_name(path: str) -> bool:
+    has_the_form = path.count("/") == 1 and not path.startswith((".", "/", "~"))
+    return has_the_form and not Path(path).is_dir()
+
+
+@cache  # A search for layouts plans hundreds of them.
+def drafter_folder(name: str, *, with_weights: bool) -> Path:
+    """Return the folder of the published drafter `name`, and download it if that is a hub name."""
+    if is_hub_name(name):
+        patterns = [*SMALL_FILES, WEIGHT_FILES] if with_weights else SMALL_FILES
+        return download_model("rollout.drafter", name, patterns)
+    if not (folder := Path(name).expanduser()).is_dir():
+        raise UserError(
+            f"rollout.drafter={name} is not a folder. Give ngram, learned, or the folder or hub "
+            "name of an EAGLE-3 drafter. With learned, a run goes on with its checkpoint's drafter."
+        )
+    return folder
 
 
 def download_model(key: str, name: str, patterns: list[str]) -> Path:

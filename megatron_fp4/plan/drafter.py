@@ -2,9 +2,18 @@
 
 from dataclasses import dataclass
 
+from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.families.drafter import BATCH_TOKENS, MAX_DEPTH, DrafterShape
 from megatron_fp4.families.dtypes import BF16, FP32
+from megatron_fp4.parallel.downloads import drafter_folder
 from megatron_fp4.plan.sizes import RankSizes
+
+
+def drafter_shape(setting: str, policy: Architecture) -> DrafterShape:
+    """Return the shape that `rollout.drafter` names: a new drafter's, or a published one's."""
+    if setting == "learned":
+        return DrafterShape.new(policy)
+    return DrafterShape.read(drafter_folder(setting, with_weights=False), policy)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from megatron_fp4.families.lora import Factors, adapters_for
 from megatron_fp4.families.parameters import Parameter, Sharding
 from megatron_fp4.plan.activations import Forward, LayerKind
 from megatron_fp4.plan.card import update_limit
-from megatron_fp4.plan.drafter import DrafterMemory
+from megatron_fp4.plan.drafter import DrafterMemory, drafter_shape
 from megatron_fp4.plan.recompute import AUTO_SHARE, Activations
 from megatron_fp4.plan.reference import reference_config
 from megatron_fp4.plan.residence import Residence, residences
@@ -309,7 +309,7 @@ def stages_of(
         frozen = stages_of(reference, reference_config(reference, config, ranks), ranks, False)
     drafter = None
     if trainable and config.trains_drafter:
-        drafter = DrafterShape.of(config.rollout.drafter, architecture)
+        drafter = drafter_shape(config.rollout.drafter, architecture)
     adapters = adapters_for(architecture, config) if trainable else {}
     return [
         Stage(sizes, index, residence, adapters, theirs, drafter)

@@ -16,6 +16,7 @@ from megatron_fp4.errors import UserError
 from megatron_fp4.families.drafter import DrafterShape
 from megatron_fp4.model.drafter import DraftModel
 from megatron_fp4.model.policy import Policy
+from megatron_fp4.parallel.downloads import drafter_folder
 from megatron_fp4.terminal import say, warn
 from megatron_fp4.weights.hf.configs import MODEL_CONFIG, write_json
 from megatron_fp4.weights.hf.files import SafetensorsFolder, write_safetensors
@@ -42,14 +43,14 @@ def find_drafter(setting: str, source: ModelSource) -> Path | None:
         return saved
     if saved is not None and load_config(saved.parent / RUN_CONFIG).rollout.drafter == setting:
         return saved
-    return Path(setting).expanduser()
+    return drafter_folder(setting, with_weights=True)
 
 
 def load_drafter(policy: Policy, setting: str, source: ModelSource) -> DraftModel:
     """Load or create the drafter that `rollout.drafter` names. Every rank must call this."""
     folder, architecture = find_drafter(setting, source), policy.architecture
-    if folder is None or not folder.is_dir():
-        model = DraftModel(DrafterShape.of(setting, architecture), policy)
+    if folder is None:
+        model = DraftModel(DrafterShape.new(architecture), policy)
         model.initialize()
         say("The drafter starts from random weights.")
         return model

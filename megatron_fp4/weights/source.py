@@ -12,7 +12,7 @@ from megatron_fp4.errors import UserError
 from megatron_fp4.families.architecture import Architecture
 from megatron_fp4.families.hf_config import HFConfig, text_model, with_text_keys
 from megatron_fp4.families.registry import architecture_of, random_model_config
-from megatron_fp4.parallel.downloads import SMALL_FILES, download_model
+from megatron_fp4.parallel.downloads import SMALL_FILES, WEIGHT_FILES, download_model, is_hub_name
 from megatron_fp4.weights.checkpoint.folder import is_checkpoint, list_checkpoints, verify
 from megatron_fp4.weights.checkpoint.lora import LoraRecord
 from megatron_fp4.weights.hf.configs import (
@@ -109,7 +109,7 @@ class ModelSource:
         assert self.folder is not None
         if Path(self.config.path).expanduser().is_dir():
             return self.folder
-        return download_model("model.path", self.config.path, ["model*.safetensors"])
+        return download_model("model.path", self.config.path, [WEIGHT_FILES])
 
 
 def find_model(config: ModelConfig) -> ModelSource:
@@ -118,7 +118,7 @@ def find_model(config: ModelConfig) -> ModelSource:
         return ModelSource(config, None)
     folder = Path(config.path).expanduser()
     if not folder.is_dir():
-        if not _is_hub_name(config.path):
+        if not is_hub_name(config.path):
             raise UserError(
                 f"model.path={config.path} is not a folder. "
                 "Give a Hugging Face folder, a run.dir or a hub name such as owner/model."
@@ -148,7 +148,7 @@ def with_hub_precision(config: Config, *, resumes: bool = False) -> Config:
     `load_config` does this for a folder, but downloads nothing. If the command `resumes` the run in
     `run.dir`, the defaults come from that run's checkpoint, so that the hub is not needed.
     """
-    if config.model.path is None or not _is_hub_name(config.model.path):
+    if config.model.path is None or not is_hub_name(config.model.path):
         return config
     is_resumed = resumes and list_checkpoints(config.run.dir)
     folder = config.run.dir if is_resumed else find_model(config.model).folder
@@ -156,8 +156,3 @@ def with_hub_precision(config: Config, *, resumes: bool = False) -> Config:
     overrides = [f"precision.{key}={value}" for key, value in given.items()]
     precision = load_config(None, [f"model.path={folder}", *overrides]).precision
     return config.model_copy(update={"precision": precision})
-
-
-def _is_hub_name(path: str) -> bool:
-    has_the_form = path.count("/") == 1 and not path.startswith((".", "/", "~"))
-    return has_the_form and not Path(path).is_dir()

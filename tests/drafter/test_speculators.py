@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_fp4 import UserError, train
 from megatron_fp4.families import drafter as shapes
+from megatron_fp4.plan.drafter import drafter_shape
 from megatron_fp4.rollouts.record import Rollout
 from megatron_fp4.weights.drafter import load_drafter
 from megatron_fp4.weights.source import find_model
@@ -54,6 +55,18 @@ def test_an_exported_drafter_loads_with_its_weights_and_trains_on_with_its_own_h
     assert torch.equal(load(tmp_path, run / "checkpoints/step-000001/drafter").flat, loaded.flat)
     with pytest.raises(UserError, match=r"rollout.drafter=lerned is not a folder\. Give ngram"):
         load(tmp_path, "lerned")
+
+
+def test_a_drafter_on_the_hub_is_planned_without_its_weights_and_loads_as_its_folder_does(
+    exported, publish
+):
+    _, output = exported
+    cache, from_folder = publish(output / "drafter"), load(output, output / "drafter")
+    assert drafter_shape("owner/drafter", from_folder.policy.architecture) == from_folder.shape
+    assert not list(cache.glob("*.safetensors"))
+    from_hub = load(output, "owner/drafter")
+    assert torch.equal(from_hub.flat, from_folder.flat)
+    assert torch.equal(from_hub.head, from_folder.head)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_drafts_are_made_only_where_the_cost_model_predicts_a_gain():
 
 def test_the_cost_model_counts_the_learned_drafter():
     architecture = find_model(tiny_config(*QWEN3_30B_A3B).model).architecture
-    shape = DrafterShape.of("learned", architecture)
+    shape = DrafterShape.new(architecture)
 
     def choice(right, *drafter):
         budget = DraftBudget(architecture, PrecisionConfig(), 3, *drafter)

@@ -78,7 +78,7 @@ def sampled_guesses(*settings):
     sizes = ("model.vocab_size=10", "rollout.max_new_tokens=40", "rollout.max_batch_tokens=48")
     config = tiny_config(*sizes, "rollout.temperature=2", *settings)
     policy = policy_for(config)
-    shape = DrafterShape.of("learned", policy.architecture)
+    shape = DrafterShape.new(policy.architecture)
     model = DraftModel(replace(shape, vocab_size=8), policy)
     model.initialize()
     model.follow_policy(torch.tensor([0, 1, 3, 4, 5, 7, 8, 9]))

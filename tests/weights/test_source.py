@@ -1,10 +1,7 @@
 """What a model's small files decide, before any weight is downloaded."""
 
 import json
-import shutil
-from fnmatch import fnmatch
 
-import huggingface_hub
 import pytest
 
 from megatron_fp4 import UserError, generate, load_config, score, train
@@ -16,26 +13,6 @@ from tests.support.runs import read_rows, tiny_config, write_rows
 NAME = "owner/model"
 PRECISION = ("precision.recipe=nvfp4-w4a16", "precision.kv_cache=fp8")
 ATTENTION = ["lm_head", "model.layers.0.self_attn*", "model.layers.1.self_attn*"]
-
-
-@pytest.fixture
-def publish(monkeypatch, tmp_path):
-    """Return a function that puts a folder on a mock hub, as `NAME`, and returns its cache."""
-
-    def publish(folder):
-        cache = tmp_path / "cache"
-
-        def snapshot_download(name, allow_patterns):
-            cache.mkdir(exist_ok=True)
-            for file in folder.iterdir():
-                if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                    shutil.copy(file, cache)
-            return str(cache)
-
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-        return cache
-
-    return publish
 
 
 @pytest.fixture(scope="module")

@@ -119,6 +119,6 @@ def compare_updates(updates: Updates, examples: list[Example]) -> Row:
 
 
 def _new_drafter(policy: Policy) -> DraftModel:
-    model = DraftModel(DrafterShape.of("learned", policy.architecture), policy)
+    model = DraftModel(DrafterShape.new(policy.architecture), policy)
     model.initialize()
     return model
