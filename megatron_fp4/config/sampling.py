@@ -58,7 +58,7 @@ class RolloutConfig(SamplingConfig):
     draft_tokens: CountOrZero = 3
     """The most draft tokens in a step of speculative decoding; 0 is off. Results do not change."""
     drafter: str = "ngram"
-    """Makes the [drafts](drafter.md): `ngram`, `learned`, or an EAGLE-3 folder or hub name."""
+    """The [drafter](drafter.md): `ngram`, `learned`, or an EAGLE-3 model's folder or hub name."""
     drafter_tokens: Count = 131072
     """About the most tokens of each replica that a learned drafter trains on in a step."""
     episode: str | None = None

@@ -12,7 +12,7 @@ _BLOCK_ITEMS = 64
 class CompressedList[T]:
     """A read-only list in LZ4 blocks. Each read decompresses a block and returns a copy.
 
-    The items are pickled one by one, so that a read builds the objects of its own item alone.
+    Each item is pickled separately, so that a read unpickles one item and not its whole block.
     """
 
     def __init__(self, items: Iterable[T]) -> None:

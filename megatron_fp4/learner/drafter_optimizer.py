@@ -1,4 +1,4 @@
-"""The drafter's optimizer is Muon, which learns more than Adam from the same few tokens."""
+"""The drafter's optimizer: Muon, which on SmolLM2 learns more than Adam from the same tokens."""
 
 import torch
 from torch import Tensor

@@ -16,11 +16,12 @@ WEIGHT_FILES = "model*.safetensors"
 
 
 def is_hub_name(path: str) -> bool:
+    """Return whether `path` has the form owner/model, and is not a local folder."""
     has_the_form = path.count("/") == 1 and not path.startswith((".", "/", "~"))
     return has_the_form and not Path(path).is_dir()
 
 
-@cache  # A search for layouts plans hundreds of them.
+@cache  # Otherwise `plan --search` would ask the hub again for each layout that it tries.
 def drafter_folder(name: str, *, with_weights: bool) -> Path:
     """Return the folder of the published drafter `name`, and download it if that is a hub name."""
     if is_hub_name(name):
